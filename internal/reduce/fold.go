@@ -20,9 +20,6 @@ func Into(dst []byte, terms [][]byte, dtype tensor.DType, op Op) {
 	}
 }
 
-// blockBytes is how much of each input the vector loops take at a time.
-const blockBytes = 64
-
 // foldPlain is Into for the bytes of dst that start at offset.
 func foldPlain(dst []byte, terms [][]byte, offset int, dtype tensor.DType, op Op) {
 	switch dtype {

@@ -1,3 +1,5 @@
+//go:build !amd64
+
 package reduce
 
 import "github.com/mooncake-go/mooncake/tensor"

@@ -1,0 +1,115 @@
+package main
+
+import (
+	"slices"
+
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// In every loop here dst is a whole number of blocks, and no input is shorter.
+
+const sliceHeaderBytes = 24
+
+func emitFold(v variant, w width) {
+	begin(v.name, w, "func(dst []byte, terms [][]byte)")
+	blocks := v.format.blocks(w)
+	terms, count := Load(Param("terms").Base(), GP64()), Load(Param("terms").Len(), GP64())
+	finish := func(vector) {}
+	if slices.Equal(v.ops, average) {
+		finish = divider(count, v.isDouble(), w)
+	}
+	head, termsEnd := GP64(), GP64()
+	MOVQ(Mem{Base: terms}, head)
+	IMUL3Q(U8(sliceHeaderBytes), count, termsEnd)
+	ADDQ(terms, termsEnd)
+
+	eachBlock(1, func(offset reg.Register, dst Mem) {
+		totals := blocks.load(Mem{Base: head, Index: offset, Scale: 1})
+		header := GP64()
+		LEAQ(Mem{Base: terms, Disp: sliceHeaderBytes}, header)
+		repeatWhileBelow("term", header, sliceHeaderBytes, termsEnd, func() {
+			term := GP64()
+			MOVQ(Mem{Base: header}, term)
+			for i, value := range blocks.load(Mem{Base: term, Index: offset, Scale: 1}) {
+				v.combine(value, totals[i])
+			}
+		})
+		for _, total := range totals {
+			finish(total)
+		}
+		blocks.store(totals, dst)
+	})
+	end()
+}
+
+// divider returns an emitter that divides a vector of floats by the integer in count.
+func divider(count reg.Register, isDouble bool, w width) func(vector) {
+	divisor := w.vector()
+	VMOVQ(count, divisor.AsX())
+	VPBROADCASTD(divisor.AsX(), divisor)
+	if isDouble {
+		VCVTDQ2PD(divisor.AsX(), divisor)
+		return func(v vector) { VDIVPD(divisor, v, v) }
+	}
+	VCVTDQ2PS(divisor, divisor)
+	return func(v vector) { VDIVPS(divisor, v, v) }
+}
+
+func emitScale(v variant, w width) {
+	factorType, broadcast := "float32", VBROADCASTSS
+	if v.isDouble() {
+		factorType, broadcast = "float64", VBROADCASTSD
+	}
+	begin(v.name, w, "func(dst, src []byte, factor "+factorType+")")
+	factor := w.vector()
+	broadcast(NewParamAddr("factor", 2*sliceHeaderBytes), factor)
+	blocks, src := v.format.blocks(w), Load(Param("src").Base(), GP64())
+
+	eachBlock(1, func(offset reg.Register, dst Mem) {
+		values := blocks.load(Mem{Base: src, Index: offset, Scale: 1})
+		for _, value := range values {
+			v.combine(factor, value)
+		}
+		blocks.store(values, dst)
+	})
+	end()
+}
+
+func emitWeightedSum(w width) {
+	begin("weightedSum", w, "func(dst []uint16, rows [][]uint16, weights []float32)")
+	blocks := format(bf16).blocks(w)
+	rows, count := Load(Param("rows").Base(), GP64()), Load(Param("rows").Len(), GP64())
+	weights := Load(Param("weights").Base(), GP64())
+
+	eachBlock(2, func(offset reg.Register, dst Mem) {
+		totals := make([]vector, 2*blockBytes/int(w))
+		for i := range totals {
+			totals[i] = w.vector()
+			VXORPS(totals[i], totals[i], totals[i])
+		}
+		index, header := counterFrom(0), GP64()
+		MOVQ(rows, header)
+		repeatWhileBelow("row", index, 1, count, func() {
+			row, weight := GP64(), w.vector()
+			MOVQ(Mem{Base: header}, row)
+			ADDQ(U8(sliceHeaderBytes), header)
+			VBROADCASTSS(Mem{Base: weights, Index: index, Scale: 4}, weight)
+			for i, value := range blocks.load(Mem{Base: row, Index: offset, Scale: 2}) {
+				VFMADD231PS(weight, value, totals[i])
+			}
+		})
+		blocks.store(totals, dst)
+	})
+	end()
+}
+
+// eachBlock emits the loop over the blocks of the parameter dst. offset counts its elements.
+func eachBlock(elementBytes uint8, body func(offset reg.Register, dst Mem)) {
+	dst, length := Load(Param("dst").Base(), GP64()), Load(Param("dst").Len(), GP64())
+	offset := counterFrom(0)
+	repeatWhileBelow("block", offset, blockBytes/int(elementBytes), length, func() {
+		body(offset, Mem{Base: dst, Index: offset, Scale: elementBytes})
+	})
+}

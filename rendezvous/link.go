@@ -27,10 +27,13 @@ func dialLink(ctx context.Context, address string) (*link, error) {
 	defer cancel()
 	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
 	if err != nil {
+		// The dialer can see the deadline before ctx does, and then reports an error of its own.
+		if deadline, _ := ctx.Deadline(); !time.Now().Before(deadline) {
+			return nil, fmt.Errorf("connect: %w", context.DeadlineExceeded)
+		}
 		return nil, err
 	}
 	l := &link{conn: conn, in: newDecoder(conn), out: newEncoder(conn)}
-	opening := request{query: queryValidate, number: int64(validationMagic)}
 	if err := l.run(ctx, func() { l.sendConfirmed(opening) }); err != nil {
 		_ = conn.Close()
 		return nil, fmt.Errorf("handshake: %w", err)

@@ -19,7 +19,9 @@ func keyRequest(q query, key string, values ...[]byte) request {
 }
 
 // ask makes a call whose exchange yields a result. The result is zero if the call fails.
-func ask[T any](ctx context.Context, c *Client, operation string, r request, exchange func(*link, request) T) (T, error) {
+func ask[T any](
+	ctx context.Context, c *Client, operation string, r request, exchange func(*link, request) T,
+) (T, error) {
 	var result T
 	if err := c.call(ctx, operation, r, func(l *link, r request) { result = exchange(l, r) }); err != nil {
 		var zero T

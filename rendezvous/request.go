@@ -10,6 +10,9 @@ type request struct {
 	number int64 // the magic, nonce, delta or barrier size
 }
 
+// opening is the first request on every connection.
+var opening = request{query: queryValidate, number: int64(validationMagic)}
+
 type layout uint8
 
 const (

@@ -27,11 +27,11 @@ func newSession(table *table, stream io.ReadWriter) *session {
 
 // readValidation reads exactly the opening request, so a stranger cannot make the server allocate.
 func readValidation(stream io.Reader) bool {
-	var opening [5]byte
-	if _, err := io.ReadFull(stream, opening[:]); err != nil {
+	var first [5]byte
+	if _, err := io.ReadFull(stream, first[:]); err != nil {
 		return false
 	}
-	return query(opening[0]) == queryValidate && binary.LittleEndian.Uint32(opening[1:]) == validationMagic
+	return query(first[0]) == queryValidate && binary.LittleEndian.Uint32(first[1:]) == validationMagic
 }
 
 // serve returns the reason that the connection cannot go on. The caller then closes the

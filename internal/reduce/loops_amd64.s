@@ -3,7 +3,7 @@
 #include "textflag.h"
 
 // func orBoolAVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·orBoolAVX2(SB), NOSPLIT, $0-48
 	MOVL         $0x01010101, AX
 	VMOVD        AX, X0
@@ -19,21 +19,26 @@ TEXT ·orBoolAVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VPMINUB (DX)(DI*1), Y0, Y1
-	VPMINUB 32(DX)(DI*1), Y0, Y2
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VPMINUB    (DX)(DI*1), Y0, Y1
+	VPMINUB    32(DX)(DI*1), Y0, Y2
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VPMINUB (R9)(DI*1), Y0, Y3
-	VPMINUB 32(R9)(DI*1), Y0, Y4
-	VPOR    Y3, Y1, Y1
-	VPOR    Y4, Y2, Y2
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VPMINUB    (R10)(DI*1), Y0, Y3
+	VPMINUB    32(R10)(DI*1), Y0, Y4
+	VPOR       Y3, Y1, Y1
+	VPOR       Y4, Y2, Y2
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y1, (BX)(DI*1)
 	VMOVUPS Y2, 32(BX)(DI*1)
@@ -46,7 +51,7 @@ block_test:
 	RET
 
 // func andBoolAVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·andBoolAVX2(SB), NOSPLIT, $0-48
 	MOVL         $0x01010101, AX
 	VMOVD        AX, X0
@@ -62,21 +67,26 @@ TEXT ·andBoolAVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VPMINUB (DX)(DI*1), Y0, Y1
-	VPMINUB 32(DX)(DI*1), Y0, Y2
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VPMINUB    (DX)(DI*1), Y0, Y1
+	VPMINUB    32(DX)(DI*1), Y0, Y2
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VPMINUB (R9)(DI*1), Y0, Y3
-	VPMINUB 32(R9)(DI*1), Y0, Y4
-	VPAND   Y3, Y1, Y1
-	VPAND   Y4, Y2, Y2
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VPMINUB    (R10)(DI*1), Y0, Y3
+	VPMINUB    32(R10)(DI*1), Y0, Y4
+	VPAND      Y3, Y1, Y1
+	VPAND      Y4, Y2, Y2
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y1, (BX)(DI*1)
 	VMOVUPS Y2, 32(BX)(DI*1)
@@ -89,7 +99,7 @@ block_test:
 	RET
 
 // func xorBoolAVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·xorBoolAVX2(SB), NOSPLIT, $0-48
 	MOVL         $0x01010101, AX
 	VMOVD        AX, X0
@@ -105,21 +115,26 @@ TEXT ·xorBoolAVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VPMINUB (DX)(DI*1), Y0, Y1
-	VPMINUB 32(DX)(DI*1), Y0, Y2
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VPMINUB    (DX)(DI*1), Y0, Y1
+	VPMINUB    32(DX)(DI*1), Y0, Y2
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VPMINUB (R9)(DI*1), Y0, Y3
-	VPMINUB 32(R9)(DI*1), Y0, Y4
-	VPXOR   Y3, Y1, Y1
-	VPXOR   Y4, Y2, Y2
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VPMINUB    (R10)(DI*1), Y0, Y3
+	VPMINUB    32(R10)(DI*1), Y0, Y4
+	VPXOR      Y3, Y1, Y1
+	VPXOR      Y4, Y2, Y2
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y1, (BX)(DI*1)
 	VMOVUPS Y2, 32(BX)(DI*1)
@@ -132,7 +147,7 @@ block_test:
 	RET
 
 // func andAVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·andAVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -145,21 +160,26 @@ TEXT ·andAVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPAND   Y2, Y0, Y0
-	VPAND   Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPAND      Y2, Y0, Y0
+	VPAND      Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -172,7 +192,7 @@ block_test:
 	RET
 
 // func orAVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·orAVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -185,21 +205,26 @@ TEXT ·orAVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPOR    Y2, Y0, Y0
-	VPOR    Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPOR       Y2, Y0, Y0
+	VPOR       Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -212,7 +237,7 @@ block_test:
 	RET
 
 // func xorAVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·xorAVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -225,21 +250,26 @@ TEXT ·xorAVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPXOR   Y2, Y0, Y0
-	VPXOR   Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPXOR      Y2, Y0, Y0
+	VPXOR      Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -252,7 +282,7 @@ block_test:
 	RET
 
 // func sum8AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·sum8AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -265,21 +295,26 @@ TEXT ·sum8AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPADDB  Y2, Y0, Y0
-	VPADDB  Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPADDB     Y2, Y0, Y0
+	VPADDB     Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -292,7 +327,7 @@ block_test:
 	RET
 
 // func sum16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·sum16AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -305,21 +340,26 @@ TEXT ·sum16AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPADDW  Y2, Y0, Y0
-	VPADDW  Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPADDW     Y2, Y0, Y0
+	VPADDW     Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -332,7 +372,7 @@ block_test:
 	RET
 
 // func sum32AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·sum32AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -345,21 +385,26 @@ TEXT ·sum32AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPADDD  Y2, Y0, Y0
-	VPADDD  Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPADDD     Y2, Y0, Y0
+	VPADDD     Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -372,7 +417,7 @@ block_test:
 	RET
 
 // func sum64AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·sum64AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -385,21 +430,26 @@ TEXT ·sum64AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPADDQ  Y2, Y0, Y0
-	VPADDQ  Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPADDQ     Y2, Y0, Y0
+	VPADDQ     Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -412,7 +462,7 @@ block_test:
 	RET
 
 // func product16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·product16AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -425,21 +475,26 @@ TEXT ·product16AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMULLW Y2, Y0, Y0
-	VPMULLW Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMULLW    Y2, Y0, Y0
+	VPMULLW    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -452,7 +507,7 @@ block_test:
 	RET
 
 // func product32AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·product32AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -465,21 +520,26 @@ TEXT ·product32AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMULLD Y2, Y0, Y0
-	VPMULLD Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMULLD    Y2, Y0, Y0
+	VPMULLD    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -492,7 +552,7 @@ block_test:
 	RET
 
 // func minInt8AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·minInt8AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -505,21 +565,26 @@ TEXT ·minInt8AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMINSB Y2, Y0, Y0
-	VPMINSB Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMINSB    Y2, Y0, Y0
+	VPMINSB    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -532,7 +597,7 @@ block_test:
 	RET
 
 // func maxInt8AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·maxInt8AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -545,21 +610,26 @@ TEXT ·maxInt8AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMAXSB Y2, Y0, Y0
-	VPMAXSB Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMAXSB    Y2, Y0, Y0
+	VPMAXSB    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -572,7 +642,7 @@ block_test:
 	RET
 
 // func minUint8AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·minUint8AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -585,21 +655,26 @@ TEXT ·minUint8AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMINUB Y2, Y0, Y0
-	VPMINUB Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMINUB    Y2, Y0, Y0
+	VPMINUB    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -612,7 +687,7 @@ block_test:
 	RET
 
 // func maxUint8AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·maxUint8AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -625,21 +700,26 @@ TEXT ·maxUint8AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMAXUB Y2, Y0, Y0
-	VPMAXUB Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMAXUB    Y2, Y0, Y0
+	VPMAXUB    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -652,7 +732,7 @@ block_test:
 	RET
 
 // func minInt16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·minInt16AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -665,21 +745,26 @@ TEXT ·minInt16AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMINSW Y2, Y0, Y0
-	VPMINSW Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMINSW    Y2, Y0, Y0
+	VPMINSW    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -692,7 +777,7 @@ block_test:
 	RET
 
 // func maxInt16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·maxInt16AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -705,21 +790,26 @@ TEXT ·maxInt16AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMAXSW Y2, Y0, Y0
-	VPMAXSW Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMAXSW    Y2, Y0, Y0
+	VPMAXSW    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -732,7 +822,7 @@ block_test:
 	RET
 
 // func minUint16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·minUint16AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -745,21 +835,26 @@ TEXT ·minUint16AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMINUW Y2, Y0, Y0
-	VPMINUW Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMINUW    Y2, Y0, Y0
+	VPMINUW    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -772,7 +867,7 @@ block_test:
 	RET
 
 // func maxUint16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·maxUint16AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -785,21 +880,26 @@ TEXT ·maxUint16AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMAXUW Y2, Y0, Y0
-	VPMAXUW Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMAXUW    Y2, Y0, Y0
+	VPMAXUW    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -812,7 +912,7 @@ block_test:
 	RET
 
 // func minInt32AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·minInt32AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -825,21 +925,26 @@ TEXT ·minInt32AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMINSD Y2, Y0, Y0
-	VPMINSD Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMINSD    Y2, Y0, Y0
+	VPMINSD    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -852,7 +957,7 @@ block_test:
 	RET
 
 // func maxInt32AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·maxInt32AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -865,21 +970,26 @@ TEXT ·maxInt32AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMAXSD Y2, Y0, Y0
-	VPMAXSD Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMAXSD    Y2, Y0, Y0
+	VPMAXSD    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -892,7 +1002,7 @@ block_test:
 	RET
 
 // func minUint32AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·minUint32AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -905,21 +1015,26 @@ TEXT ·minUint32AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMINUD Y2, Y0, Y0
-	VPMINUD Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMINUD    Y2, Y0, Y0
+	VPMINUD    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -932,7 +1047,7 @@ block_test:
 	RET
 
 // func maxUint32AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·maxUint32AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -945,21 +1060,26 @@ TEXT ·maxUint32AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VPMAXUD Y2, Y0, Y0
-	VPMAXUD Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPMAXUD    Y2, Y0, Y0
+	VPMAXUD    Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -972,7 +1092,7 @@ block_test:
 	RET
 
 // func minInt64AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·minInt64AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -985,23 +1105,28 @@ TEXT ·minInt64AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ      (R8), R9
-	VMOVUPS   (R9)(DI*1), Y2
-	VMOVUPS   32(R9)(DI*1), Y3
-	VPCMPGTQ  Y2, Y0, Y4
-	VPBLENDVB Y4, Y2, Y0, Y0
-	VPCMPGTQ  Y3, Y1, Y2
-	VPBLENDVB Y2, Y3, Y1, Y1
-	ADDQ      $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPCMPGTQ   Y2, Y0, Y4
+	VPBLENDVB  Y4, Y2, Y0, Y0
+	VPCMPGTQ   Y3, Y1, Y2
+	VPBLENDVB  Y2, Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -1014,7 +1139,7 @@ block_test:
 	RET
 
 // func maxInt64AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·maxInt64AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -1027,23 +1152,28 @@ TEXT ·maxInt64AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ      (R8), R9
-	VMOVUPS   (R9)(DI*1), Y2
-	VMOVUPS   32(R9)(DI*1), Y3
-	VPCMPGTQ  Y0, Y2, Y4
-	VPBLENDVB Y4, Y2, Y0, Y0
-	VPCMPGTQ  Y1, Y3, Y2
-	VPBLENDVB Y2, Y3, Y1, Y1
-	ADDQ      $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VPCMPGTQ   Y0, Y2, Y4
+	VPBLENDVB  Y4, Y2, Y0, Y0
+	VPCMPGTQ   Y1, Y3, Y2
+	VPBLENDVB  Y2, Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -1056,7 +1186,7 @@ block_test:
 	RET
 
 // func minUint64AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·minUint64AVX2(SB), NOSPLIT, $0-48
 	MOVL         $0x00000001, AX
 	VMOVD        AX, X0
@@ -1073,23 +1203,28 @@ TEXT ·minUint64AVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VPXOR (DX)(DI*1), Y0, Y1
-	VPXOR 32(DX)(DI*1), Y0, Y2
-	LEAQ  24(AX), R8
-	JMP   term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VPXOR      (DX)(DI*1), Y0, Y1
+	VPXOR      32(DX)(DI*1), Y0, Y2
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ      (R8), R9
-	VPXOR     (R9)(DI*1), Y0, Y3
-	VPXOR     32(R9)(DI*1), Y0, Y4
-	VPCMPGTQ  Y3, Y1, Y5
-	VPBLENDVB Y5, Y3, Y1, Y1
-	VPCMPGTQ  Y4, Y2, Y3
-	VPBLENDVB Y3, Y4, Y2, Y2
-	ADDQ      $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VPXOR      (R10)(DI*1), Y0, Y3
+	VPXOR      32(R10)(DI*1), Y0, Y4
+	VPCMPGTQ   Y3, Y1, Y5
+	VPBLENDVB  Y5, Y3, Y1, Y1
+	VPCMPGTQ   Y4, Y2, Y3
+	VPBLENDVB  Y3, Y4, Y2, Y2
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VPXOR   Y0, Y1, Y1
 	VMOVUPS Y1, (BX)(DI*1)
@@ -1104,7 +1239,7 @@ block_test:
 	RET
 
 // func maxUint64AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·maxUint64AVX2(SB), NOSPLIT, $0-48
 	MOVL         $0x00000001, AX
 	VMOVD        AX, X0
@@ -1121,23 +1256,28 @@ TEXT ·maxUint64AVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VPXOR (DX)(DI*1), Y0, Y1
-	VPXOR 32(DX)(DI*1), Y0, Y2
-	LEAQ  24(AX), R8
-	JMP   term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VPXOR      (DX)(DI*1), Y0, Y1
+	VPXOR      32(DX)(DI*1), Y0, Y2
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ      (R8), R9
-	VPXOR     (R9)(DI*1), Y0, Y3
-	VPXOR     32(R9)(DI*1), Y0, Y4
-	VPCMPGTQ  Y1, Y3, Y5
-	VPBLENDVB Y5, Y3, Y1, Y1
-	VPCMPGTQ  Y2, Y4, Y3
-	VPBLENDVB Y3, Y4, Y2, Y2
-	ADDQ      $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VPXOR      (R10)(DI*1), Y0, Y3
+	VPXOR      32(R10)(DI*1), Y0, Y4
+	VPCMPGTQ   Y1, Y3, Y5
+	VPBLENDVB  Y5, Y3, Y1, Y1
+	VPCMPGTQ   Y2, Y4, Y3
+	VPBLENDVB  Y3, Y4, Y2, Y2
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VPXOR   Y0, Y1, Y1
 	VMOVUPS Y1, (BX)(DI*1)
@@ -1152,7 +1292,7 @@ block_test:
 	RET
 
 // func sumF16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, F16C
+// Requires: AVX, CMOV, F16C, MMX+
 TEXT ·sumF16AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -1165,27 +1305,32 @@ TEXT ·sumF16AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VCVTPH2PS (DX)(DI*1), Y0
-	VCVTPH2PS 16(DX)(DI*1), Y1
-	VCVTPH2PS 32(DX)(DI*1), Y2
-	VCVTPH2PS 48(DX)(DI*1), Y3
-	LEAQ      24(AX), R8
-	JMP       term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VCVTPH2PS  (DX)(DI*1), Y0
+	VCVTPH2PS  16(DX)(DI*1), Y1
+	VCVTPH2PS  32(DX)(DI*1), Y2
+	VCVTPH2PS  48(DX)(DI*1), Y3
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ      (R8), R9
-	VCVTPH2PS (R9)(DI*1), Y4
-	VCVTPH2PS 16(R9)(DI*1), Y5
-	VCVTPH2PS 32(R9)(DI*1), Y6
-	VCVTPH2PS 48(R9)(DI*1), Y7
-	VADDPS    Y4, Y0, Y0
-	VADDPS    Y5, Y1, Y1
-	VADDPS    Y6, Y2, Y2
-	VADDPS    Y7, Y3, Y3
-	ADDQ      $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VCVTPH2PS  (R10)(DI*1), Y4
+	VCVTPH2PS  16(R10)(DI*1), Y5
+	VCVTPH2PS  32(R10)(DI*1), Y6
+	VCVTPH2PS  48(R10)(DI*1), Y7
+	VADDPS     Y4, Y0, Y0
+	VADDPS     Y5, Y1, Y1
+	VADDPS     Y6, Y2, Y2
+	VADDPS     Y7, Y3, Y3
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ      R8, CX
+	CMPQ      R9, CX
 	JB        term
 	VCVTPS2PH $0x00, Y0, (BX)(DI*1)
 	VCVTPS2PH $0x00, Y1, 16(BX)(DI*1)
@@ -1200,7 +1345,7 @@ block_test:
 	RET
 
 // func avgF16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2, F16C
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·avgF16AVX2(SB), NOSPLIT, $0-48
 	MOVQ         terms_base+24(FP), AX
 	MOVQ         terms_len+32(FP), CX
@@ -1216,27 +1361,32 @@ TEXT ·avgF16AVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VCVTPH2PS (DX)(DI*1), Y1
-	VCVTPH2PS 16(DX)(DI*1), Y2
-	VCVTPH2PS 32(DX)(DI*1), Y3
-	VCVTPH2PS 48(DX)(DI*1), Y4
-	LEAQ      24(AX), R8
-	JMP       term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VCVTPH2PS  (DX)(DI*1), Y1
+	VCVTPH2PS  16(DX)(DI*1), Y2
+	VCVTPH2PS  32(DX)(DI*1), Y3
+	VCVTPH2PS  48(DX)(DI*1), Y4
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ      (R8), R9
-	VCVTPH2PS (R9)(DI*1), Y5
-	VCVTPH2PS 16(R9)(DI*1), Y6
-	VCVTPH2PS 32(R9)(DI*1), Y7
-	VCVTPH2PS 48(R9)(DI*1), Y8
-	VADDPS    Y5, Y1, Y1
-	VADDPS    Y6, Y2, Y2
-	VADDPS    Y7, Y3, Y3
-	VADDPS    Y8, Y4, Y4
-	ADDQ      $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VCVTPH2PS  (R10)(DI*1), Y5
+	VCVTPH2PS  16(R10)(DI*1), Y6
+	VCVTPH2PS  32(R10)(DI*1), Y7
+	VCVTPH2PS  48(R10)(DI*1), Y8
+	VADDPS     Y5, Y1, Y1
+	VADDPS     Y6, Y2, Y2
+	VADDPS     Y7, Y3, Y3
+	VADDPS     Y8, Y4, Y4
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ      R8, CX
+	CMPQ      R9, CX
 	JB        term
 	VDIVPS    Y0, Y1, Y1
 	VDIVPS    Y0, Y2, Y2
@@ -1255,7 +1405,7 @@ block_test:
 	RET
 
 // func productF16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, F16C
+// Requires: AVX, CMOV, F16C, MMX+
 TEXT ·productF16AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -1268,27 +1418,32 @@ TEXT ·productF16AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VCVTPH2PS (DX)(DI*1), Y0
-	VCVTPH2PS 16(DX)(DI*1), Y1
-	VCVTPH2PS 32(DX)(DI*1), Y2
-	VCVTPH2PS 48(DX)(DI*1), Y3
-	LEAQ      24(AX), R8
-	JMP       term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VCVTPH2PS  (DX)(DI*1), Y0
+	VCVTPH2PS  16(DX)(DI*1), Y1
+	VCVTPH2PS  32(DX)(DI*1), Y2
+	VCVTPH2PS  48(DX)(DI*1), Y3
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ      (R8), R9
-	VCVTPH2PS (R9)(DI*1), Y4
-	VCVTPH2PS 16(R9)(DI*1), Y5
-	VCVTPH2PS 32(R9)(DI*1), Y6
-	VCVTPH2PS 48(R9)(DI*1), Y7
-	VMULPS    Y4, Y0, Y0
-	VMULPS    Y5, Y1, Y1
-	VMULPS    Y6, Y2, Y2
-	VMULPS    Y7, Y3, Y3
-	ADDQ      $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VCVTPH2PS  (R10)(DI*1), Y4
+	VCVTPH2PS  16(R10)(DI*1), Y5
+	VCVTPH2PS  32(R10)(DI*1), Y6
+	VCVTPH2PS  48(R10)(DI*1), Y7
+	VMULPS     Y4, Y0, Y0
+	VMULPS     Y5, Y1, Y1
+	VMULPS     Y6, Y2, Y2
+	VMULPS     Y7, Y3, Y3
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ      R8, CX
+	CMPQ      R9, CX
 	JB        term
 	VCVTPS2PH $0x00, Y0, (BX)(DI*1)
 	VCVTPS2PH $0x00, Y1, 16(BX)(DI*1)
@@ -1303,7 +1458,7 @@ block_test:
 	RET
 
 // func minF16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, F16C
+// Requires: AVX, CMOV, F16C, MMX+
 TEXT ·minF16AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -1316,35 +1471,40 @@ TEXT ·minF16AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VCVTPH2PS (DX)(DI*1), Y0
-	VCVTPH2PS 16(DX)(DI*1), Y1
-	VCVTPH2PS 32(DX)(DI*1), Y2
-	VCVTPH2PS 48(DX)(DI*1), Y3
-	LEAQ      24(AX), R8
-	JMP       term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VCVTPH2PS  (DX)(DI*1), Y0
+	VCVTPH2PS  16(DX)(DI*1), Y1
+	VCVTPH2PS  32(DX)(DI*1), Y2
+	VCVTPH2PS  48(DX)(DI*1), Y3
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ      (R8), R9
-	VCVTPH2PS (R9)(DI*1), Y4
-	VCVTPH2PS 16(R9)(DI*1), Y5
-	VCVTPH2PS 32(R9)(DI*1), Y6
-	VCVTPH2PS 48(R9)(DI*1), Y7
-	VMINPS    Y0, Y4, Y8
-	VMINPS    Y4, Y0, Y0
-	VORPS     Y8, Y0, Y0
-	VMINPS    Y1, Y5, Y4
-	VMINPS    Y5, Y1, Y1
-	VORPS     Y4, Y1, Y1
-	VMINPS    Y2, Y6, Y4
-	VMINPS    Y6, Y2, Y2
-	VORPS     Y4, Y2, Y2
-	VMINPS    Y3, Y7, Y4
-	VMINPS    Y7, Y3, Y3
-	VORPS     Y4, Y3, Y3
-	ADDQ      $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VCVTPH2PS  (R10)(DI*1), Y4
+	VCVTPH2PS  16(R10)(DI*1), Y5
+	VCVTPH2PS  32(R10)(DI*1), Y6
+	VCVTPH2PS  48(R10)(DI*1), Y7
+	VMINPS     Y0, Y4, Y8
+	VMINPS     Y4, Y0, Y0
+	VORPS      Y8, Y0, Y0
+	VMINPS     Y1, Y5, Y4
+	VMINPS     Y5, Y1, Y1
+	VORPS      Y4, Y1, Y1
+	VMINPS     Y2, Y6, Y4
+	VMINPS     Y6, Y2, Y2
+	VORPS      Y4, Y2, Y2
+	VMINPS     Y3, Y7, Y4
+	VMINPS     Y7, Y3, Y3
+	VORPS      Y4, Y3, Y3
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ      R8, CX
+	CMPQ      R9, CX
 	JB        term
 	VCVTPS2PH $0x00, Y0, (BX)(DI*1)
 	VCVTPS2PH $0x00, Y1, 16(BX)(DI*1)
@@ -1359,7 +1519,7 @@ block_test:
 	RET
 
 // func maxF16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, F16C
+// Requires: AVX, CMOV, F16C, MMX+
 TEXT ·maxF16AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -1372,43 +1532,48 @@ TEXT ·maxF16AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VCVTPH2PS (DX)(DI*1), Y0
-	VCVTPH2PS 16(DX)(DI*1), Y1
-	VCVTPH2PS 32(DX)(DI*1), Y2
-	VCVTPH2PS 48(DX)(DI*1), Y3
-	LEAQ      24(AX), R8
-	JMP       term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VCVTPH2PS  (DX)(DI*1), Y0
+	VCVTPH2PS  16(DX)(DI*1), Y1
+	VCVTPH2PS  32(DX)(DI*1), Y2
+	VCVTPH2PS  48(DX)(DI*1), Y3
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ      (R8), R9
-	VCVTPH2PS (R9)(DI*1), Y4
-	VCVTPH2PS 16(R9)(DI*1), Y5
-	VCVTPH2PS 32(R9)(DI*1), Y6
-	VCVTPH2PS 48(R9)(DI*1), Y7
-	VCMPPS    $0x03, Y4, Y0, Y9
-	VMAXPS    Y0, Y4, Y8
-	VMAXPS    Y4, Y0, Y0
-	VANDPS    Y8, Y0, Y0
-	VORPS     Y9, Y0, Y0
-	VCMPPS    $0x03, Y5, Y1, Y8
-	VMAXPS    Y1, Y5, Y4
-	VMAXPS    Y5, Y1, Y1
-	VANDPS    Y4, Y1, Y1
-	VORPS     Y8, Y1, Y1
-	VCMPPS    $0x03, Y6, Y2, Y5
-	VMAXPS    Y2, Y6, Y4
-	VMAXPS    Y6, Y2, Y2
-	VANDPS    Y4, Y2, Y2
-	VORPS     Y5, Y2, Y2
-	VCMPPS    $0x03, Y7, Y3, Y5
-	VMAXPS    Y3, Y7, Y4
-	VMAXPS    Y7, Y3, Y3
-	VANDPS    Y4, Y3, Y3
-	VORPS     Y5, Y3, Y3
-	ADDQ      $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VCVTPH2PS  (R10)(DI*1), Y4
+	VCVTPH2PS  16(R10)(DI*1), Y5
+	VCVTPH2PS  32(R10)(DI*1), Y6
+	VCVTPH2PS  48(R10)(DI*1), Y7
+	VCMPPS     $0x03, Y4, Y0, Y9
+	VMAXPS     Y0, Y4, Y8
+	VMAXPS     Y4, Y0, Y0
+	VANDPS     Y8, Y0, Y0
+	VORPS      Y9, Y0, Y0
+	VCMPPS     $0x03, Y5, Y1, Y8
+	VMAXPS     Y1, Y5, Y4
+	VMAXPS     Y5, Y1, Y1
+	VANDPS     Y4, Y1, Y1
+	VORPS      Y8, Y1, Y1
+	VCMPPS     $0x03, Y6, Y2, Y5
+	VMAXPS     Y2, Y6, Y4
+	VMAXPS     Y6, Y2, Y2
+	VANDPS     Y4, Y2, Y2
+	VORPS      Y5, Y2, Y2
+	VCMPPS     $0x03, Y7, Y3, Y5
+	VMAXPS     Y3, Y7, Y4
+	VMAXPS     Y7, Y3, Y3
+	VANDPS     Y4, Y3, Y3
+	VORPS      Y5, Y3, Y3
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ      R8, CX
+	CMPQ      R9, CX
 	JB        term
 	VCVTPS2PH $0x00, Y0, (BX)(DI*1)
 	VCVTPS2PH $0x00, Y1, 16(BX)(DI*1)
@@ -1454,7 +1619,7 @@ block_test:
 	RET
 
 // func sumBF16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·sumBF16AVX2(SB), NOSPLIT, $0-48
 	MOVL         $0xffff0000, AX
 	VMOVD        AX, X0
@@ -1476,31 +1641,36 @@ TEXT ·sumBF16AVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y4
-	VPSLLD  $0x10, Y4, Y3
-	VANDPS  Y0, Y4, Y4
-	VMOVUPS 32(DX)(DI*1), Y6
-	VPSLLD  $0x10, Y6, Y5
-	VANDPS  Y0, Y6, Y6
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y4
+	VPSLLD     $0x10, Y4, Y3
+	VANDPS     Y0, Y4, Y4
+	VMOVUPS    32(DX)(DI*1), Y6
+	VPSLLD     $0x10, Y6, Y5
+	VANDPS     Y0, Y6, Y6
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y8
-	VPSLLD  $0x10, Y8, Y7
-	VANDPS  Y0, Y8, Y8
-	VMOVUPS 32(R9)(DI*1), Y10
-	VPSLLD  $0x10, Y10, Y9
-	VANDPS  Y0, Y10, Y10
-	VADDPS  Y7, Y3, Y3
-	VADDPS  Y8, Y4, Y4
-	VADDPS  Y9, Y5, Y5
-	VADDPS  Y10, Y6, Y6
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y8
+	VPSLLD     $0x10, Y8, Y7
+	VANDPS     Y0, Y8, Y8
+	VMOVUPS    32(R10)(DI*1), Y10
+	VPSLLD     $0x10, Y10, Y9
+	VANDPS     Y0, Y10, Y10
+	VADDPS     Y7, Y3, Y3
+	VADDPS     Y8, Y4, Y4
+	VADDPS     Y9, Y5, Y5
+	VADDPS     Y10, Y6, Y6
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ     R8, CX
+	CMPQ     R9, CX
 	JB       term
 	VPSRLD   $0x10, Y3, Y7
 	VANDPS   Y1, Y7, Y7
@@ -1533,7 +1703,7 @@ block_test:
 	RET
 
 // func sumBF16AVX512(dst []byte, terms [][]byte)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, CMOV, MMX+
 TEXT ·sumBF16AVX512(SB), NOSPLIT, $0-48
 	MOVL         $0xffff0000, AX
 	VMOVD        AX, X0
@@ -1557,23 +1727,28 @@ TEXT ·sumBF16AVX512(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Z4
-	VPSLLD  $0x10, Z4, Z3
-	VANDPS  Z0, Z4, Z4
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Z4
+	VPSLLD     $0x10, Z4, Z3
+	VANDPS     Z0, Z4, Z4
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Z6
-	VPSLLD  $0x10, Z6, Z5
-	VANDPS  Z0, Z6, Z6
-	VADDPS  Z5, Z3, Z3
-	VADDPS  Z6, Z4, Z4
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Z6
+	VPSLLD     $0x10, Z6, Z5
+	VANDPS     Z0, Z6, Z6
+	VADDPS     Z5, Z3, Z3
+	VADDPS     Z6, Z4, Z4
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ      R8, CX
+	CMPQ      R9, CX
 	JB        term
 	VPSRLD    $0x10, Z3, Z5
 	VANDPS    Z1, Z5, Z5
@@ -1595,7 +1770,7 @@ block_test:
 	RET
 
 // func avgBF16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·avgBF16AVX2(SB), NOSPLIT, $0-48
 	MOVL         $0xffff0000, AX
 	VMOVD        AX, X0
@@ -1620,31 +1795,36 @@ TEXT ·avgBF16AVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y5
-	VPSLLD  $0x10, Y5, Y4
-	VANDPS  Y0, Y5, Y5
-	VMOVUPS 32(DX)(DI*1), Y7
-	VPSLLD  $0x10, Y7, Y6
-	VANDPS  Y0, Y7, Y7
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y5
+	VPSLLD     $0x10, Y5, Y4
+	VANDPS     Y0, Y5, Y5
+	VMOVUPS    32(DX)(DI*1), Y7
+	VPSLLD     $0x10, Y7, Y6
+	VANDPS     Y0, Y7, Y7
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y9
-	VPSLLD  $0x10, Y9, Y8
-	VANDPS  Y0, Y9, Y9
-	VMOVUPS 32(R9)(DI*1), Y11
-	VPSLLD  $0x10, Y11, Y10
-	VANDPS  Y0, Y11, Y11
-	VADDPS  Y8, Y4, Y4
-	VADDPS  Y9, Y5, Y5
-	VADDPS  Y10, Y6, Y6
-	VADDPS  Y11, Y7, Y7
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y9
+	VPSLLD     $0x10, Y9, Y8
+	VANDPS     Y0, Y9, Y9
+	VMOVUPS    32(R10)(DI*1), Y11
+	VPSLLD     $0x10, Y11, Y10
+	VANDPS     Y0, Y11, Y11
+	VADDPS     Y8, Y4, Y4
+	VADDPS     Y9, Y5, Y5
+	VADDPS     Y10, Y6, Y6
+	VADDPS     Y11, Y7, Y7
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ     R8, CX
+	CMPQ     R9, CX
 	JB       term
 	VDIVPS   Y3, Y4, Y4
 	VDIVPS   Y3, Y5, Y5
@@ -1681,7 +1861,7 @@ block_test:
 	RET
 
 // func productBF16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·productBF16AVX2(SB), NOSPLIT, $0-48
 	MOVL         $0xffff0000, AX
 	VMOVD        AX, X0
@@ -1703,31 +1883,36 @@ TEXT ·productBF16AVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y4
-	VPSLLD  $0x10, Y4, Y3
-	VANDPS  Y0, Y4, Y4
-	VMOVUPS 32(DX)(DI*1), Y6
-	VPSLLD  $0x10, Y6, Y5
-	VANDPS  Y0, Y6, Y6
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y4
+	VPSLLD     $0x10, Y4, Y3
+	VANDPS     Y0, Y4, Y4
+	VMOVUPS    32(DX)(DI*1), Y6
+	VPSLLD     $0x10, Y6, Y5
+	VANDPS     Y0, Y6, Y6
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y8
-	VPSLLD  $0x10, Y8, Y7
-	VANDPS  Y0, Y8, Y8
-	VMOVUPS 32(R9)(DI*1), Y10
-	VPSLLD  $0x10, Y10, Y9
-	VANDPS  Y0, Y10, Y10
-	VMULPS  Y7, Y3, Y3
-	VMULPS  Y8, Y4, Y4
-	VMULPS  Y9, Y5, Y5
-	VMULPS  Y10, Y6, Y6
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y8
+	VPSLLD     $0x10, Y8, Y7
+	VANDPS     Y0, Y8, Y8
+	VMOVUPS    32(R10)(DI*1), Y10
+	VPSLLD     $0x10, Y10, Y9
+	VANDPS     Y0, Y10, Y10
+	VMULPS     Y7, Y3, Y3
+	VMULPS     Y8, Y4, Y4
+	VMULPS     Y9, Y5, Y5
+	VMULPS     Y10, Y6, Y6
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ     R8, CX
+	CMPQ     R9, CX
 	JB       term
 	VPSRLD   $0x10, Y3, Y7
 	VANDPS   Y1, Y7, Y7
@@ -1760,7 +1945,7 @@ block_test:
 	RET
 
 // func minBF16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·minBF16AVX2(SB), NOSPLIT, $0-48
 	MOVL         $0xffff0000, AX
 	VMOVD        AX, X0
@@ -1776,39 +1961,44 @@ TEXT ·minBF16AVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y2
-	VPSLLD  $0x10, Y2, Y1
-	VANDPS  Y0, Y2, Y2
-	VMOVUPS 32(DX)(DI*1), Y4
-	VPSLLD  $0x10, Y4, Y3
-	VANDPS  Y0, Y4, Y4
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y2
+	VPSLLD     $0x10, Y2, Y1
+	VANDPS     Y0, Y2, Y2
+	VMOVUPS    32(DX)(DI*1), Y4
+	VPSLLD     $0x10, Y4, Y3
+	VANDPS     Y0, Y4, Y4
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y6
-	VPSLLD  $0x10, Y6, Y5
-	VANDPS  Y0, Y6, Y6
-	VMOVUPS 32(R9)(DI*1), Y8
-	VPSLLD  $0x10, Y8, Y7
-	VANDPS  Y0, Y8, Y8
-	VMINPS  Y1, Y5, Y9
-	VMINPS  Y5, Y1, Y1
-	VORPS   Y9, Y1, Y1
-	VMINPS  Y2, Y6, Y5
-	VMINPS  Y6, Y2, Y2
-	VORPS   Y5, Y2, Y2
-	VMINPS  Y3, Y7, Y5
-	VMINPS  Y7, Y3, Y3
-	VORPS   Y5, Y3, Y3
-	VMINPS  Y4, Y8, Y5
-	VMINPS  Y8, Y4, Y4
-	VORPS   Y5, Y4, Y4
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y6
+	VPSLLD     $0x10, Y6, Y5
+	VANDPS     Y0, Y6, Y6
+	VMOVUPS    32(R10)(DI*1), Y8
+	VPSLLD     $0x10, Y8, Y7
+	VANDPS     Y0, Y8, Y8
+	VMINPS     Y1, Y5, Y9
+	VMINPS     Y5, Y1, Y1
+	VORPS      Y9, Y1, Y1
+	VMINPS     Y2, Y6, Y5
+	VMINPS     Y6, Y2, Y2
+	VORPS      Y5, Y2, Y2
+	VMINPS     Y3, Y7, Y5
+	VMINPS     Y7, Y3, Y3
+	VORPS      Y5, Y3, Y3
+	VMINPS     Y4, Y8, Y5
+	VMINPS     Y8, Y4, Y4
+	VORPS      Y5, Y4, Y4
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ     R8, CX
+	CMPQ     R9, CX
 	JB       term
 	VPSRLD   $0x10, Y1, Y1
 	VPBLENDW $0xaa, Y2, Y1, Y1
@@ -1825,7 +2015,7 @@ block_test:
 	RET
 
 // func maxBF16AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·maxBF16AVX2(SB), NOSPLIT, $0-48
 	MOVL         $0xffff0000, AX
 	VMOVD        AX, X0
@@ -1841,47 +2031,52 @@ TEXT ·maxBF16AVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y2
-	VPSLLD  $0x10, Y2, Y1
-	VANDPS  Y0, Y2, Y2
-	VMOVUPS 32(DX)(DI*1), Y4
-	VPSLLD  $0x10, Y4, Y3
-	VANDPS  Y0, Y4, Y4
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y2
+	VPSLLD     $0x10, Y2, Y1
+	VANDPS     Y0, Y2, Y2
+	VMOVUPS    32(DX)(DI*1), Y4
+	VPSLLD     $0x10, Y4, Y3
+	VANDPS     Y0, Y4, Y4
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y6
-	VPSLLD  $0x10, Y6, Y5
-	VANDPS  Y0, Y6, Y6
-	VMOVUPS 32(R9)(DI*1), Y8
-	VPSLLD  $0x10, Y8, Y7
-	VANDPS  Y0, Y8, Y8
-	VCMPPS  $0x03, Y5, Y1, Y10
-	VMAXPS  Y1, Y5, Y9
-	VMAXPS  Y5, Y1, Y1
-	VANDPS  Y9, Y1, Y1
-	VORPS   Y10, Y1, Y1
-	VCMPPS  $0x03, Y6, Y2, Y9
-	VMAXPS  Y2, Y6, Y5
-	VMAXPS  Y6, Y2, Y2
-	VANDPS  Y5, Y2, Y2
-	VORPS   Y9, Y2, Y2
-	VCMPPS  $0x03, Y7, Y3, Y6
-	VMAXPS  Y3, Y7, Y5
-	VMAXPS  Y7, Y3, Y3
-	VANDPS  Y5, Y3, Y3
-	VORPS   Y6, Y3, Y3
-	VCMPPS  $0x03, Y8, Y4, Y6
-	VMAXPS  Y4, Y8, Y5
-	VMAXPS  Y8, Y4, Y4
-	VANDPS  Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y6
+	VPSLLD     $0x10, Y6, Y5
+	VANDPS     Y0, Y6, Y6
+	VMOVUPS    32(R10)(DI*1), Y8
+	VPSLLD     $0x10, Y8, Y7
+	VANDPS     Y0, Y8, Y8
+	VCMPPS     $0x03, Y5, Y1, Y10
+	VMAXPS     Y1, Y5, Y9
+	VMAXPS     Y5, Y1, Y1
+	VANDPS     Y9, Y1, Y1
+	VORPS      Y10, Y1, Y1
+	VCMPPS     $0x03, Y6, Y2, Y9
+	VMAXPS     Y2, Y6, Y5
+	VMAXPS     Y6, Y2, Y2
+	VANDPS     Y5, Y2, Y2
+	VORPS      Y9, Y2, Y2
+	VCMPPS     $0x03, Y7, Y3, Y6
+	VMAXPS     Y3, Y7, Y5
+	VMAXPS     Y7, Y3, Y3
+	VANDPS     Y5, Y3, Y3
+	VORPS      Y6, Y3, Y3
+	VCMPPS     $0x03, Y8, Y4, Y6
+	VMAXPS     Y4, Y8, Y5
+	VMAXPS     Y8, Y4, Y4
+	VANDPS     Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ     R8, CX
+	CMPQ     R9, CX
 	JB       term
 	VPSRLD   $0x10, Y1, Y1
 	VPBLENDW $0xaa, Y2, Y1, Y1
@@ -1958,7 +2153,7 @@ block_test:
 	RET
 
 // func sumF32AVX2(dst []byte, terms [][]byte)
-// Requires: AVX
+// Requires: AVX, CMOV, MMX+
 TEXT ·sumF32AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -1971,21 +2166,26 @@ TEXT ·sumF32AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VADDPS  Y2, Y0, Y0
-	VADDPS  Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VADDPS     Y2, Y0, Y0
+	VADDPS     Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -1998,7 +2198,7 @@ block_test:
 	RET
 
 // func avgF32AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·avgF32AVX2(SB), NOSPLIT, $0-48
 	MOVQ         terms_base+24(FP), AX
 	MOVQ         terms_len+32(FP), CX
@@ -2014,21 +2214,26 @@ TEXT ·avgF32AVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y1
-	VMOVUPS 32(DX)(DI*1), Y2
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y1
+	VMOVUPS    32(DX)(DI*1), Y2
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y3
-	VMOVUPS 32(R9)(DI*1), Y4
-	VADDPS  Y3, Y1, Y1
-	VADDPS  Y4, Y2, Y2
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y3
+	VMOVUPS    32(R10)(DI*1), Y4
+	VADDPS     Y3, Y1, Y1
+	VADDPS     Y4, Y2, Y2
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VDIVPS  Y0, Y1, Y1
 	VDIVPS  Y0, Y2, Y2
@@ -2043,7 +2248,7 @@ block_test:
 	RET
 
 // func productF32AVX2(dst []byte, terms [][]byte)
-// Requires: AVX
+// Requires: AVX, CMOV, MMX+
 TEXT ·productF32AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -2056,21 +2261,26 @@ TEXT ·productF32AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VMULPS  Y2, Y0, Y0
-	VMULPS  Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VMULPS     Y2, Y0, Y0
+	VMULPS     Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -2083,7 +2293,7 @@ block_test:
 	RET
 
 // func minF32AVX2(dst []byte, terms [][]byte)
-// Requires: AVX
+// Requires: AVX, CMOV, MMX+
 TEXT ·minF32AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -2096,25 +2306,30 @@ TEXT ·minF32AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VMINPS  Y0, Y2, Y4
-	VMINPS  Y2, Y0, Y0
-	VORPS   Y4, Y0, Y0
-	VMINPS  Y1, Y3, Y2
-	VMINPS  Y3, Y1, Y1
-	VORPS   Y2, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VMINPS     Y0, Y2, Y4
+	VMINPS     Y2, Y0, Y0
+	VORPS      Y4, Y0, Y0
+	VMINPS     Y1, Y3, Y2
+	VMINPS     Y3, Y1, Y1
+	VORPS      Y2, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -2127,7 +2342,7 @@ block_test:
 	RET
 
 // func maxF32AVX2(dst []byte, terms [][]byte)
-// Requires: AVX
+// Requires: AVX, CMOV, MMX+
 TEXT ·maxF32AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -2140,29 +2355,34 @@ TEXT ·maxF32AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VCMPPS  $0x03, Y2, Y0, Y5
-	VMAXPS  Y0, Y2, Y4
-	VMAXPS  Y2, Y0, Y0
-	VANDPS  Y4, Y0, Y0
-	VORPS   Y5, Y0, Y0
-	VCMPPS  $0x03, Y3, Y1, Y4
-	VMAXPS  Y1, Y3, Y2
-	VMAXPS  Y3, Y1, Y1
-	VANDPS  Y2, Y1, Y1
-	VORPS   Y4, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VCMPPS     $0x03, Y2, Y0, Y5
+	VMAXPS     Y0, Y2, Y4
+	VMAXPS     Y2, Y0, Y0
+	VANDPS     Y4, Y0, Y0
+	VORPS      Y5, Y0, Y0
+	VCMPPS     $0x03, Y3, Y1, Y4
+	VMAXPS     Y1, Y3, Y2
+	VMAXPS     Y3, Y1, Y1
+	VANDPS     Y2, Y1, Y1
+	VORPS      Y4, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -2200,7 +2420,7 @@ block_test:
 	RET
 
 // func sumF64AVX2(dst []byte, terms [][]byte)
-// Requires: AVX
+// Requires: AVX, CMOV, MMX+
 TEXT ·sumF64AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -2213,21 +2433,26 @@ TEXT ·sumF64AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VADDPD  Y2, Y0, Y0
-	VADDPD  Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VADDPD     Y2, Y0, Y0
+	VADDPD     Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -2240,7 +2465,7 @@ block_test:
 	RET
 
 // func avgF64AVX2(dst []byte, terms [][]byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·avgF64AVX2(SB), NOSPLIT, $0-48
 	MOVQ         terms_base+24(FP), AX
 	MOVQ         terms_len+32(FP), CX
@@ -2256,21 +2481,26 @@ TEXT ·avgF64AVX2(SB), NOSPLIT, $0-48
 	JMP          block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y1
-	VMOVUPS 32(DX)(DI*1), Y2
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y1
+	VMOVUPS    32(DX)(DI*1), Y2
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y3
-	VMOVUPS 32(R9)(DI*1), Y4
-	VADDPD  Y3, Y1, Y1
-	VADDPD  Y4, Y2, Y2
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y3
+	VMOVUPS    32(R10)(DI*1), Y4
+	VADDPD     Y3, Y1, Y1
+	VADDPD     Y4, Y2, Y2
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VDIVPD  Y0, Y1, Y1
 	VDIVPD  Y0, Y2, Y2
@@ -2285,7 +2515,7 @@ block_test:
 	RET
 
 // func productF64AVX2(dst []byte, terms [][]byte)
-// Requires: AVX
+// Requires: AVX, CMOV, MMX+
 TEXT ·productF64AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -2298,21 +2528,26 @@ TEXT ·productF64AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VMULPD  Y2, Y0, Y0
-	VMULPD  Y3, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VMULPD     Y2, Y0, Y0
+	VMULPD     Y3, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -2325,7 +2560,7 @@ block_test:
 	RET
 
 // func minF64AVX2(dst []byte, terms [][]byte)
-// Requires: AVX
+// Requires: AVX, CMOV, MMX+
 TEXT ·minF64AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -2338,25 +2573,30 @@ TEXT ·minF64AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VMINPD  Y0, Y2, Y4
-	VMINPD  Y2, Y0, Y0
-	VORPS   Y4, Y0, Y0
-	VMINPD  Y1, Y3, Y2
-	VMINPD  Y3, Y1, Y1
-	VORPS   Y2, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VMINPD     Y0, Y2, Y4
+	VMINPD     Y2, Y0, Y0
+	VORPS      Y4, Y0, Y0
+	VMINPD     Y1, Y3, Y2
+	VMINPD     Y3, Y1, Y1
+	VORPS      Y2, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -2369,7 +2609,7 @@ block_test:
 	RET
 
 // func maxF64AVX2(dst []byte, terms [][]byte)
-// Requires: AVX
+// Requires: AVX, CMOV, MMX+
 TEXT ·maxF64AVX2(SB), NOSPLIT, $0-48
 	MOVQ   terms_base+24(FP), AX
 	MOVQ   terms_len+32(FP), CX
@@ -2382,29 +2622,34 @@ TEXT ·maxF64AVX2(SB), NOSPLIT, $0-48
 	JMP    block_test
 
 block:
-	VMOVUPS (DX)(DI*1), Y0
-	VMOVUPS 32(DX)(DI*1), Y1
-	LEAQ    24(AX), R8
-	JMP     term_test
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Y0
+	VMOVUPS    32(DX)(DI*1), Y1
+	LEAQ       24(AX), R9
+	JMP        term_test
 
 term:
-	MOVQ    (R8), R9
-	VMOVUPS (R9)(DI*1), Y2
-	VMOVUPS 32(R9)(DI*1), Y3
-	VCMPPD  $0x03, Y2, Y0, Y5
-	VMAXPD  Y0, Y2, Y4
-	VMAXPD  Y2, Y0, Y0
-	VANDPS  Y4, Y0, Y0
-	VORPS   Y5, Y0, Y0
-	VCMPPD  $0x03, Y3, Y1, Y4
-	VMAXPD  Y1, Y3, Y2
-	VMAXPD  Y3, Y1, Y1
-	VANDPS  Y2, Y1, Y1
-	VORPS   Y4, Y1, Y1
-	ADDQ    $0x18, R8
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Y2
+	VMOVUPS    32(R10)(DI*1), Y3
+	VCMPPD     $0x03, Y2, Y0, Y5
+	VMAXPD     Y0, Y2, Y4
+	VMAXPD     Y2, Y0, Y0
+	VANDPS     Y4, Y0, Y0
+	VORPS      Y5, Y0, Y0
+	VCMPPD     $0x03, Y3, Y1, Y4
+	VMAXPD     Y1, Y3, Y2
+	VMAXPD     Y3, Y1, Y1
+	VANDPS     Y2, Y1, Y1
+	VORPS      Y4, Y1, Y1
+	ADDQ       $0x18, R9
 
 term_test:
-	CMPQ    R8, CX
+	CMPQ    R9, CX
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
@@ -2442,7 +2687,7 @@ block_test:
 	RET
 
 // func weightedSumAVX2(dst []uint16, rows [][]uint16, weights []float32)
-// Requires: AVX, AVX2, FMA3
+// Requires: AVX, AVX2, CMOV, FMA3, MMX+
 TEXT ·weightedSumAVX2(SB), NOSPLIT, $0-72
 	MOVL         $0xffff0000, AX
 	VMOVD        AX, X0
@@ -2462,32 +2707,36 @@ TEXT ·weightedSumAVX2(SB), NOSPLIT, $0-72
 	JMP          block_test
 
 block:
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	MOVQ   $0x00000000, R8
-	MOVQ   AX, R9
-	JMP    row_test
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	LEAQ    2048(DI), R8
+	CMPQ    R8, dst_len+8(FP)
+	CMOVQCC DI, R8
+	MOVQ    $0x00000000, R9
+	MOVQ    AX, R10
+	JMP     row_test
 
 row:
-	MOVQ         (R9), R10
-	ADDQ         $0x18, R9
-	VBROADCASTSS (DX)(R8*4), Y7
-	VMOVUPS      (R10)(DI*2), Y9
+	MOVQ         (R10), R11
+	ADDQ         $0x18, R10
+	VBROADCASTSS (DX)(R9*4), Y7
+	PREFETCHT0   (R11)(R8*2)
+	VMOVUPS      (R11)(DI*2), Y9
 	VPSLLD       $0x10, Y9, Y8
 	VANDPS       Y0, Y9, Y9
-	VMOVUPS      32(R10)(DI*2), Y11
+	VMOVUPS      32(R11)(DI*2), Y11
 	VPSLLD       $0x10, Y11, Y10
 	VANDPS       Y0, Y11, Y11
 	VFMADD231PS  Y7, Y8, Y3
 	VFMADD231PS  Y7, Y9, Y4
 	VFMADD231PS  Y7, Y10, Y5
 	VFMADD231PS  Y7, Y11, Y6
-	ADDQ         $0x01, R8
+	ADDQ         $0x01, R9
 
 row_test:
-	CMPQ     R8, CX
+	CMPQ     R9, CX
 	JB       row
 	VPSRLD   $0x10, Y3, Y7
 	VANDPS   Y1, Y7, Y7

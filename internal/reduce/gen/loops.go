@@ -10,7 +10,11 @@ import (
 
 // In every loop here dst is a whole number of blocks, and no input is shorter.
 
-const sliceHeaderBytes = 24
+const (
+	sliceHeaderBytes = 24
+	// Shorter distances measured slower between cores that share no cache.
+	prefetchBytes = 4096
+)
 
 func emitFold(v variant, w width) {
 	begin(v.name, w, "func(dst []byte, terms [][]byte)")
@@ -26,13 +30,14 @@ func emitFold(v variant, w width) {
 	ADDQ(terms, termsEnd)
 
 	eachBlock(1, func(offset reg.Register, dst Mem) {
-		totals := blocks.load(Mem{Base: head, Index: offset, Scale: 1})
+		load := prefetching(blocks, offset, 1)
+		totals := load(head)
 		header := GP64()
 		LEAQ(Mem{Base: terms, Disp: sliceHeaderBytes}, header)
 		repeatWhileBelow("term", header, sliceHeaderBytes, termsEnd, func() {
 			term := GP64()
 			MOVQ(Mem{Base: header}, term)
-			for i, value := range blocks.load(Mem{Base: term, Index: offset, Scale: 1}) {
+			for i, value := range load(term) {
 				v.combine(value, totals[i])
 			}
 		})
@@ -89,6 +94,7 @@ func emitWeightedSum(w width) {
 			totals[i] = w.vector()
 			VXORPS(totals[i], totals[i], totals[i])
 		}
+		load := prefetching(blocks, offset, 2)
 		index, header := counterFrom(0), GP64()
 		MOVQ(rows, header)
 		repeatWhileBelow("row", index, 1, count, func() {
@@ -96,7 +102,7 @@ func emitWeightedSum(w width) {
 			MOVQ(Mem{Base: header}, row)
 			ADDQ(U8(sliceHeaderBytes), header)
 			VBROADCASTSS(Mem{Base: weights, Index: index, Scale: 4}, weight)
-			for i, value := range blocks.load(Mem{Base: row, Index: offset, Scale: 2}) {
+			for i, value := range load(row) {
 				VFMADD231PS(weight, value, totals[i])
 			}
 		})
@@ -112,4 +118,18 @@ func eachBlock(elementBytes uint8, body func(offset reg.Register, dst Mem)) {
 	repeatWhileBelow("block", offset, blockBytes/int(elementBytes), length, func() {
 		body(offset, Mem{Base: dst, Index: offset, Scale: elementBytes})
 	})
+}
+
+// prefetching returns an emitter that loads an input's block at offset, and prefetches a later one.
+// Inputs mostly lie in another core's cache, and a loop with much arithmetic for each byte does not
+// run far enough ahead to hide that. It never prefetches past the end, where a peer may be writing.
+func prefetching(blocks blockCodec, offset reg.Register, elementBytes uint8) func(input reg.Register) []vector {
+	ahead := GP64()
+	LEAQ(Mem{Base: offset, Disp: prefetchBytes / int(elementBytes)}, ahead)
+	CMPQ(ahead, NewParamAddr("dst_len", 8))
+	CMOVQCC(offset, ahead)
+	return func(input reg.Register) []vector {
+		PREFETCHT0(Mem{Base: input, Index: ahead, Scale: elementBytes})
+		return blocks.load(Mem{Base: input, Index: offset, Scale: elementBytes})
+	}
 }

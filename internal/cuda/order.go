@@ -1,0 +1,64 @@
+package cuda
+
+// Order keeps launches that share memory one after another, whichever streams they are put on.
+// A capture is ordered only within itself: CUDA lets no event cross its edge.
+type Order struct {
+	// eager follows the last launch that was not captured, and captured the last one that was.
+	eager, captured mark
+	capture         uint64
+}
+
+type mark struct {
+	event    Event
+	stream   Stream
+	recorded bool
+}
+
+// NewOrder returns an order with no launch in it.
+func (d *Device) NewOrder() (o *Order, err error) {
+	o = &Order{}
+	if o.eager.event, err = d.NewEvent(false); err != nil {
+		return nil, err
+	}
+	if o.captured.event, err = d.NewEvent(false); err != nil {
+		_ = o.eager.event.Destroy()
+		return nil, err
+	}
+	return o, nil
+}
+
+// Append runs enqueue, which puts work on s, so that its work follows all that was appended before.
+func (o *Order) Append(s Stream, enqueue func() error) error {
+	capture, err := s.CaptureID()
+	if err != nil {
+		return err
+	}
+	last := &o.eager
+	if capture != 0 {
+		last = &o.captured
+		last.recorded = last.recorded && capture == o.capture
+		o.capture = capture
+	}
+	if last.recorded && last.stream != s {
+		if err := s.Wait(last.event); err != nil {
+			return err
+		}
+	}
+	if err := enqueue(); err != nil {
+		return err
+	}
+	last.stream, last.recorded = s, true
+	return s.Record(last.event)
+}
+
+// Last returns an event for the appended work that was not captured.
+func (o *Order) Last() Event { return o.eager.event }
+
+// Captured reports whether any appended work was captured, and so may be replayed on any stream.
+func (o *Order) Captured() bool { return o.capture != 0 }
+
+// Destroy frees the order's events.
+func (o *Order) Destroy() {
+	_ = o.eager.event.Destroy()
+	_ = o.captured.event.Destroy()
+}

@@ -1,0 +1,84 @@
+// Package fault defines the typed errors that the public packages return.
+package fault
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+)
+
+var (
+	// ErrClosed is the error of calls on a group or buffer that this rank has closed.
+	ErrClosed = errors.New("mooncake: the group is closed")
+	// ErrAborted is the error of calls on a group that this rank has aborted.
+	ErrAborted = errors.New("mooncake: the group was aborted")
+)
+
+// LostError says that ranks which a call needed are gone.
+type LostError struct {
+	Ranks []int
+	// Cause says what the first of them did, as in "its process ended".
+	Cause string
+}
+
+func (e *LostError) Error() string {
+	return fmt.Sprintf("mooncake: lost %s: %s", nameRanks(e.Ranks), e.Cause)
+}
+
+// With returns an error for the ranks of both, with the cause of the earlier one, which may be nil.
+func (e *LostError) With(earlier *LostError) *LostError {
+	if earlier == nil {
+		return e
+	}
+	ranks := slices.Concat(earlier.Ranks, e.Ranks)
+	slices.Sort(ranks)
+	return &LostError{Ranks: slices.Compact(ranks), Cause: earlier.Cause}
+}
+
+// TimeoutError says that live ranks did not do their part of a call in time.
+type TimeoutError struct {
+	// Ranks is empty for a receive from any source.
+	Ranks []int
+	After time.Duration
+}
+
+func (e *TimeoutError) Error() string {
+	return fmt.Sprintf("mooncake: timed out after %s waiting for %s", e.After, nameRanks(e.Ranks))
+}
+
+// MismatchError says that two ranks made calls that do not fit together.
+// No output was written, and the group stays usable.
+type MismatchError struct {
+	Ranks [2]int
+	// Calls describes what each of the two did.
+	Calls [2]string
+}
+
+func (e *MismatchError) Error() string {
+	return fmt.Sprintf("mooncake: mismatched calls: rank %d %s, but rank %d %s",
+		e.Ranks[0], e.Calls[0], e.Ranks[1], e.Calls[1])
+}
+
+// ArgumentError says that this rank's own arguments are wrong.
+// No output was written, and the group stays usable.
+type ArgumentError struct {
+	Reason string
+}
+
+func (e *ArgumentError) Error() string { return "mooncake: " + e.Reason }
+
+// Argument returns an ArgumentError with a formatted reason.
+func Argument(format string, args ...any) error {
+	return &ArgumentError{Reason: fmt.Sprintf(format, args...)}
+}
+
+func nameRanks(ranks []int) string {
+	switch len(ranks) {
+	case 0:
+		return "any rank"
+	case 1:
+		return fmt.Sprintf("rank %d", ranks[0])
+	}
+	return fmt.Sprintf("ranks %v", ranks)
+}

@@ -1,0 +1,37 @@
+package memfd
+
+import (
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	futexWait = 0
+	futexWake = 1
+)
+
+// At returns the T at an offset in shared memory. T must hold no Go pointers.
+func At[T any](memory []byte, offset int) *T {
+	var value T
+	_ = memory[offset+int(unsafe.Sizeof(value))-1]
+	return (*T)(unsafe.Pointer(&memory[offset]))
+}
+
+// Sleep blocks while word holds value, for at most limit. It may return early for no reason.
+func Sleep(word *atomic.Uint32, value uint32, limit time.Duration) {
+	timeout := unix.NsecToTimespec(int64(limit))
+	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWait, uintptr(value),
+		uintptr(unsafe.Pointer(&timeout)), 0, 0)
+}
+
+// Wake wakes every thread, in any process, that sleeps on word.
+func Wake(word *atomic.Uint32) {
+	const everyone = 1<<31 - 1
+	_, _, _ = unix.RawSyscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWake, everyone)
+}
+
+// Yield offers the core to another thread.
+func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }

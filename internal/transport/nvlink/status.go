@@ -1,0 +1,78 @@
+package nvlink
+
+import (
+	"context"
+	"time"
+
+	"github.com/mooncake-go/mooncake/internal/cuda"
+	"github.com/mooncake-go/mooncake/internal/fault"
+	"github.com/mooncake-go/mooncake/internal/layout"
+	"github.com/mooncake-go/mooncake/internal/memfd"
+)
+
+// tellKernels runs whenever the team changes. Close stops it before giving up the status.
+func (w *Window) tellKernels() {
+	w.status.TimeoutNanos.Store(uint64(w.team.Timeout()))
+	for _, other := range w.team.View().Others {
+		if w.team.Absent(other) != nil {
+			w.status.Absent[other].Store(1)
+		}
+	}
+	if w.team.Err() != nil {
+		w.status.Aborted.Store(1)
+	}
+}
+
+// Err returns the team's error, after abandoning the team if a kernel has given up a wait.
+func (w *Window) Err() error {
+	var failure uint32
+	w.mu.Lock()
+	if w.status != nil {
+		failure = w.status.Failure.Load()
+	}
+	w.mu.Unlock()
+	switch peer := int(failure >> 8); failure & 0xff {
+	case layout.FailedLost:
+		return w.team.Abandon(w.team.Absent(peer))
+	case layout.FailedTimeout:
+		return w.team.Abandon(&fault.TimeoutError{Ranks: []int{peer}, After: w.team.Timeout()})
+	}
+	return w.team.Err()
+}
+
+// NextReport returns the words of the oldest report that has not been returned, if there is one.
+// When kernels have made more than layout.MaxReports, the oldest are gone.
+func (w *Window) NextReport() (words [7]uint64, ok bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.status == nil {
+		return words, false
+	}
+	report := &w.status.Reports[w.reports%layout.MaxReports]
+	number := report.Number.Load()
+	if number <= w.reports {
+		return words, false
+	}
+	w.reports = number
+	return report.Words, true
+}
+
+// AwaitEvent blocks until an event's work has finished. Unlike the driver's own wait it leaves the
+// core free, and can be cancelled.
+func AwaitEvent(ctx context.Context, event cuda.Event) error {
+	const yieldFor, longestNap = time.Millisecond, 10 * time.Millisecond
+	for began := time.Now(); ; {
+		if done, err := event.Done(); done || err != nil {
+			return err
+		}
+		waited := time.Since(began)
+		if waited < yieldFor {
+			memfd.Yield()
+			continue
+		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		time.Sleep(min(waited/16, longestNap))
+	}
+}

@@ -1,0 +1,153 @@
+// Package nvlink is the transport for GPU memory that peers can map: over NVLink, over PCIe, or on
+// one GPU that several ranks share. Kernels do the putting, signalling and waiting. This package
+// gives them their peers' windows, and tells them of losses through pinned memory.
+package nvlink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"sync"
+
+	"github.com/mooncake-go/mooncake/internal/cuda"
+	"github.com/mooncake-go/mooncake/internal/layout"
+	"github.com/mooncake-go/mooncake/internal/memfd"
+	"github.com/mooncake-go/mooncake/internal/node"
+)
+
+// linkBytes at the start of each allocation hold its owner's layout.Link. The window follows.
+const linkBytes = 16 << 10
+
+// Window is one rank's access to the GPU windows of a team. Map, Sharers and Close must not run
+// at the same time as each other.
+type Window struct {
+	team     *node.Team
+	topic    string
+	device   *cuda.Device
+	setup    cuda.Stream
+	mappings []cuda.Mapping
+	gpus     []string
+	stop     []func()
+
+	mu      sync.Mutex
+	pinned  []byte
+	status  *layout.Status
+	reports uint64
+}
+
+// Open makes this rank's window of size zeroed bytes, and offers it to the peers without waiting
+// for them. A failure abandons the team. It may be called while a stream is being captured.
+func Open(team *node.Team, device *cuda.Device, topic string, size int) (*Window, error) {
+	w := &Window{
+		team: team, topic: topic, device: device,
+		mappings: make([]cuda.Mapping, team.Size()), gpus: make([]string, team.Size()),
+	}
+	if err := w.create(size); err != nil {
+		return nil, team.Abandon(errors.Join(err, w.Close()))
+	}
+	w.stop = []func(){team.Watch(w.tellKernels), team.Patrol(func() { _ = w.Err() })}
+	return w, nil
+}
+
+func (w *Window) create(size int) (err error) {
+	if w.setup, err = w.device.NewStream(cuda.Urgent); err != nil {
+		return err
+	}
+	var status uint64
+	if w.pinned, status, err = w.device.Pin(); err != nil {
+		return err
+	}
+	w.status = memfd.At[layout.Status](w.pinned, 0)
+	own, file, err := w.device.CreateShared(linkBytes + size)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }()
+	rank := w.team.Rank()
+	w.mappings[rank], w.gpus[rank] = own, w.device.UUID
+	link := layout.Link{Status: layout.Ptr[layout.Status](status), Attempt: uint64(w.team.View().Attempt)}
+	link.Windows[rank] = layout.Ptr[byte](w.Local())
+	if err := errors.Join(w.setup.Fill(own.Address, 0, own.Size), cuda.Store(w.setup, own.Address, &link)); err != nil {
+		return err
+	}
+	w.team.Offer(node.Offer{Topic: w.topic, Note: fmt.Sprint(w.device.UUID, " ", own.Size), File: file})
+	return nil
+}
+
+// Map makes the windows of peers reachable through the link, waiting for each to open its own.
+// Those that are mapped already cost nothing. A failure abandons the team.
+func (w *Window) Map(ctx context.Context, peers ...int) error {
+	for _, peer := range peers {
+		if w.mappings[peer].Address != 0 {
+			continue
+		}
+		if err := w.mapPeer(ctx, peer); err != nil {
+			return w.team.Abandon(err)
+		}
+	}
+	return nil
+}
+
+func (w *Window) mapPeer(ctx context.Context, peer int) error {
+	offer, err := w.team.Take(ctx, peer, w.topic)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = offer.File.Close() }()
+	var size int
+	own := w.mappings[w.team.Rank()]
+	if _, err := fmt.Sscan(offer.Note, &w.gpus[peer], &size); err != nil || size != own.Size {
+		return fmt.Errorf("mooncake: the GPU window of rank %d has %d bytes, and ours %d", peer, size, own.Size)
+	}
+	if w.mappings[peer], err = w.device.MapShared(offer.File, size); err != nil {
+		return fmt.Errorf("mooncake: cannot map the memory of rank %d: its GPU must be visible to this "+
+			"process, with peer access from ours: %w", peer, err)
+	}
+	table, _ := reflect.TypeFor[layout.Link]().FieldByName("Windows")
+	address := w.mappings[peer].Address + linkBytes
+	return cuda.Store(w.setup, own.Address+uint64(table.Offset)+8*uint64(peer), &address)
+}
+
+// Link returns the address that kernels take to find every window.
+func (w *Window) Link() layout.Ptr[layout.Link] {
+	return layout.Ptr[layout.Link](w.mappings[w.team.Rank()].Address)
+}
+
+// Local returns the address of this rank's window.
+func (w *Window) Local() uint64 { return uint64(w.Link()) + linkBytes }
+
+// Sharers returns the most mapped ranks that are on any one GPU. The blocks of all of those that
+// wait for each other must fit on it together.
+func (w *Window) Sharers() int {
+	counts, most := map[string]int{}, 0
+	for _, gpu := range w.gpus {
+		if gpu != "" {
+			counts[gpu]++
+			most = max(most, counts[gpu])
+		}
+	}
+	return most
+}
+
+// Close unmaps the windows. Peers keep their own mappings. No kernel may still use the link, and
+// no graph that holds one may be launched again.
+func (w *Window) Close() error {
+	for _, stop := range w.stop {
+		stop()
+	}
+	var err error
+	for _, mapping := range w.mappings {
+		err = errors.Join(err, mapping.Unmap())
+	}
+	if w.setup.Handle != 0 {
+		err = errors.Join(err, w.setup.Destroy())
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.pinned != nil {
+		w.device.Unpin(w.pinned)
+	}
+	w.pinned, w.status = nil, nil
+	return err
+}

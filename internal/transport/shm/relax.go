@@ -1,0 +1,4 @@
+package shm
+
+// relax tells the processor that the caller is spinning.
+func relax()

@@ -1,0 +1,123 @@
+// Package kernels holds the CUDA sources, builds them with nvcc, and loads what it built.
+//
+// Programs that use only host memory need none of this. For GPUs, build the kernels once with
+//
+//	go run github.com/mooncake-go/mooncake/cmd/mooncake kernels
+package kernels
+
+import (
+	"crypto/sha256"
+	"embed"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"github.com/mooncake-go/mooncake/internal/cuda"
+	"github.com/mooncake-go/mooncake/internal/layout"
+)
+
+//go:embed *.cu *.cuh
+var embedded embed.FS
+
+// sections lists what each source file needs of the layout, beside layout.Links.
+var sections = map[string][]layout.Section{}
+
+// sourcesOf returns a source file and everything that it includes.
+func sourcesOf(name string) map[string]string {
+	sources := map[string]string{"layout.cuh": layout.Header(append([]layout.Section{layout.Links}, sections[name]...)...)}
+	var add func(file string)
+	add = func(file string) {
+		if _, seen := sources[file]; seen {
+			return
+		}
+		text, _ := embedded.ReadFile(file)
+		sources[file] = string(text)
+		for line := range strings.Lines(string(text)) {
+			if included, ok := strings.CutPrefix(strings.TrimSpace(line), `#include "`); ok {
+				add(strings.TrimSuffix(included, `"`))
+			}
+		}
+	}
+	add(name + ".cu")
+	return sources
+}
+
+// imageName holds a hash of the sources, so that kernels of another version are never loaded.
+func imageName(name string) string {
+	hash := sha256.Sum256(fmt.Append(nil, flags, sourcesOf(name)))
+	return fmt.Sprintf("%s-%x.fatbin", name, hash[:8])
+}
+
+func names() []string {
+	files, _ := fs.Glob(embedded, "*.cu")
+	for i, file := range files {
+		files[i] = strings.TrimSuffix(file, ".cu")
+	}
+	return files
+}
+
+var chosenDir atomic.Pointer[string]
+
+// SetDir names the folder that holds the built kernels, for programs that ship them.
+func SetDir(dir string) { chosenDir.Store(&dir) }
+
+// Dir returns the folder that kernels are loaded from: the one given to SetDir, else
+// MOONCAKE_KERNEL_DIR, else mooncake/kernels in the user's cache.
+func Dir() (string, error) {
+	if dir := chosenDir.Load(); dir != nil {
+		return *dir, nil
+	}
+	if dir := strings.TrimSpace(os.Getenv("MOONCAKE_KERNEL_DIR")); dir != "" {
+		return dir, nil
+	}
+	cache, err := os.UserCacheDir()
+	if err != nil {
+		return "", fmt.Errorf("mooncake: set MOONCAKE_KERNEL_DIR: %w", err)
+	}
+	return filepath.Join(cache, "mooncake", "kernels"), nil
+}
+
+type moduleKey struct {
+	device *cuda.Device
+	name   string
+}
+
+var loaded = struct {
+	sync.Mutex
+	kernels map[moduleKey][]cuda.Kernel
+}{kernels: map[moduleKey][]cuda.Kernel{}}
+
+// Load returns the named functions of one source file, for this module's own packages. It loads
+// them once per device, so a file's callers all name the same functions.
+func Load(device *cuda.Device, name string, functions ...string) ([]cuda.Kernel, error) {
+	loaded.Lock()
+	defer loaded.Unlock()
+	key := moduleKey{device, name}
+	if kernels := loaded.kernels[key]; kernels != nil {
+		return kernels, nil
+	}
+	dir, err := Dir()
+	if err != nil {
+		return nil, err
+	}
+	image, err := os.ReadFile(filepath.Join(dir, imageName(name)))
+	if err != nil || len(image) == 0 {
+		return nil, fmt.Errorf("mooncake: this version's GPU kernels are not in %s: build them with `mooncake kernels` (%w)", dir, err)
+	}
+	module, err := device.Load(image)
+	if err != nil {
+		return nil, err
+	}
+	kernels := make([]cuda.Kernel, len(functions))
+	for i, function := range functions {
+		if kernels[i], err = module.Kernel(function); err != nil {
+			return nil, fmt.Errorf("%w (kernel %s)", err, function)
+		}
+	}
+	loaded.kernels[key] = kernels
+	return kernels, nil
+}

@@ -24,11 +24,14 @@ import (
 var embedded embed.FS
 
 // sections lists what each source file needs of the layout, beside layout.Links.
-var sections = map[string][]layout.Section{}
+var sections = map[string][]layout.Section{
+	"collective": {layout.Reports, layout.Collectives},
+	"transfer":   {layout.Reports, layout.Transfers},
+}
 
 // sourcesOf returns a source file and everything that it includes.
 func sourcesOf(name string) map[string]string {
-	sources := map[string]string{"layout.cuh": layout.Header(append([]layout.Section{layout.Links}, sections[name]...)...)}
+	sources := map[string]string{"layout.cuh": layout.Render(append([]layout.Section{layout.Links}, sections[name]...)...)}
 	var add func(file string)
 	add = func(file string) {
 		if _, seen := sources[file]; seen {

@@ -141,3 +141,8 @@ func Elements[T Element](raw []byte) []T {
 	var element T
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(raw))), len(raw)/int(unsafe.Sizeof(element)))
 }
+
+// OfBytes returns a view of raw as elements of dtype, for which it must be aligned.
+func OfBytes(raw []byte, dtype DType) View {
+	return OnHost(unsafe.Pointer(unsafe.SliceData(raw)), len(raw)/dtype.Size(), dtype)
+}

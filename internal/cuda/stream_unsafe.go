@@ -52,7 +52,9 @@ func (s Stream) Synchronize() error { return s.Device.call(cuStreamSynchronize, 
 func (s Stream) Record(e Event) error { return s.Device.enqueue(cuEventRecord, e.handle, s.Handle) }
 
 // Wait holds back the stream's later work until what e now stands for has finished.
-func (s Stream) Wait(e Event) error { return s.Device.enqueue(cuStreamWaitEvent, s.Handle, e.handle, 0) }
+func (s Stream) Wait(e Event) error {
+	return s.Device.enqueue(cuStreamWaitEvent, s.Handle, e.handle, 0)
+}
 
 // Event is a CUevent.
 type Event struct {

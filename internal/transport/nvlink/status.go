@@ -4,7 +4,6 @@ import (
 	"context"
 	"time"
 
-	"github.com/mooncake-go/mooncake/internal/cuda"
 	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/memfd"
@@ -57,12 +56,12 @@ func (w *Window) NextReport() (words [7]uint64, ok bool) {
 	return report.Words, true
 }
 
-// AwaitEvent blocks until an event's work has finished. Unlike the driver's own wait it leaves the
+// Await blocks until GPU work has finished. Unlike the driver's own wait it leaves the
 // core free, and can be cancelled.
-func AwaitEvent(ctx context.Context, event cuda.Event) error {
+func Await(ctx context.Context, finished func() (bool, error)) error {
 	const yieldFor, longestNap = time.Millisecond, 10 * time.Millisecond
 	for began := time.Now(); ; {
-		if done, err := event.Done(); done || err != nil {
+		if done, err := finished(); done || err != nil {
 			return err
 		}
 		waited := time.Since(began)

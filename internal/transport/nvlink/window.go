@@ -19,7 +19,7 @@ import (
 // linkBytes at the start of each allocation hold its owner's layout.Link. The window follows.
 const linkBytes = 16 << 10
 
-// Window is one rank's access to the GPU windows of a team. Map, Sharers and Close must not run
+// Window is one rank's access to the GPU windows of a team. Map, Share and Close must not run
 // at the same time as each other.
 type Window struct {
 	team     *node.Team
@@ -27,7 +27,7 @@ type Window struct {
 	device   *cuda.Device
 	setup    cuda.Stream
 	mappings []cuda.Mapping
-	gpus     []string
+	gpus     []gpuCard
 	stop     []func()
 
 	mu      sync.Mutex
@@ -36,12 +36,17 @@ type Window struct {
 	reports uint64
 }
 
+type gpuCard struct {
+	uuid            string
+	multiprocessors int
+}
+
 // Open makes this rank's window of size zeroed bytes, and offers it to the peers without waiting
 // for them. A failure abandons the team. It may be called while a stream is being captured.
 func Open(team *node.Team, device *cuda.Device, topic string, size int) (*Window, error) {
 	w := &Window{
 		team: team, topic: topic, device: device,
-		mappings: make([]cuda.Mapping, team.Size()), gpus: make([]string, team.Size()),
+		mappings: make([]cuda.Mapping, team.Size()), gpus: make([]gpuCard, team.Size()),
 	}
 	if err := w.create(size); err != nil {
 		return nil, team.Abandon(errors.Join(err, w.Close()))
@@ -65,13 +70,13 @@ func (w *Window) create(size int) (err error) {
 	}
 	defer func() { _ = file.Close() }()
 	rank := w.team.Rank()
-	w.mappings[rank], w.gpus[rank] = own, w.device.UUID
+	w.mappings[rank], w.gpus[rank] = own, gpuCard{w.device.UUID, w.device.Multiprocessors}
 	link := layout.Link{Status: layout.Ptr[layout.Status](status), Attempt: uint64(w.team.View().Attempt)}
 	link.Windows[rank] = layout.Ptr[byte](w.Local())
 	if err := errors.Join(w.setup.Fill(own.Address, 0, own.Size), cuda.Store(w.setup, own.Address, &link)); err != nil {
 		return err
 	}
-	w.team.Offer(node.Offer{Topic: w.topic, Note: fmt.Sprint(w.device.UUID, " ", own.Size), File: file})
+	w.team.Offer(node.Offer{Topic: w.topic, Note: fmt.Sprintln(w.device.UUID, w.device.Multiprocessors, own.Size), File: file})
 	return nil
 }
 
@@ -97,7 +102,7 @@ func (w *Window) mapPeer(ctx context.Context, peer int) error {
 	defer func() { _ = offer.File.Close() }()
 	var size int
 	own := w.mappings[w.team.Rank()]
-	if _, err := fmt.Sscan(offer.Note, &w.gpus[peer], &size); err != nil || size != own.Size {
+	if _, err := fmt.Sscan(offer.Note, &w.gpus[peer].uuid, &w.gpus[peer].multiprocessors, &size); err != nil || size != own.Size {
 		return fmt.Errorf("mooncake: the GPU window of rank %d has %d bytes, and ours %d", peer, size, own.Size)
 	}
 	if w.mappings[peer], err = w.device.MapShared(offer.File, size); err != nil {
@@ -117,17 +122,17 @@ func (w *Window) Link() layout.Ptr[layout.Link] {
 // Local returns the address of this rank's window.
 func (w *Window) Local() uint64 { return uint64(w.Link()) + linkBytes }
 
-// Sharers returns the most mapped ranks that are on any one GPU. The blocks of all of those that
-// wait for each other must fit on it together.
-func (w *Window) Sharers() int {
-	counts, most := map[string]int{}, 0
+// Share returns how many multiprocessors each rank can count on: the blocks of ranks that wait for
+// each other must all fit on their GPUs together. Once all are mapped, it is the same on all ranks.
+func (w *Window) Share() int {
+	sharers, share := map[gpuCard]int{}, w.device.Multiprocessors
 	for _, gpu := range w.gpus {
-		if gpu != "" {
-			counts[gpu]++
-			most = max(most, counts[gpu])
+		if gpu.uuid != "" {
+			sharers[gpu]++
+			share = min(share, gpu.multiprocessors/sharers[gpu])
 		}
 	}
-	return most
+	return max(1, share)
 }
 
 // Close unmaps the windows. Peers keep their own mappings. No kernel may still use the link, and

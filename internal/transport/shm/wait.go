@@ -55,6 +55,9 @@ func (w *Window) Pause(b *Backoff, peer int) (long bool) {
 	return true
 }
 
+// Slept reports whether the last long pause was a sleep, after which it is time to ask a context.
+func (b *Backoff) Slept() bool { return !b.armed }
+
 // Waited returns about how long the wait has lasted.
 func (b *Backoff) Waited() time.Duration { return time.Since(b.began) }
 
@@ -93,7 +96,7 @@ func (w *Window) hopeless(ctx context.Context, peers []int, offset int, value ui
 			return &fault.TimeoutError{Ranks: late, After: timeout}
 		}
 	}
-	if b.armed {
+	if !b.Slept() {
 		return nil
 	}
 	return ctx.Err()

@@ -93,7 +93,11 @@ func (w *Window) Wake(peer int) {
 }
 
 // Interrupt wakes this rank's own sleepers.
-func (w *Window) Interrupt() { ring(w.doorbells[w.team.Rank()]) }
+func (w *Window) Interrupt() {
+	if bell := w.doorbells[w.team.Rank()]; bell.Load() != 0 {
+		ring(bell)
+	}
+}
 
 func doorbellFor(rank int) uint32 { return uint32(rank - AnyRank + 1) }
 

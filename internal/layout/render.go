@@ -1,4 +1,4 @@
-// Package layout defines, once, the memory that Go and the kernels share. Header renders it for CUDA.
+// Package layout defines, once, the memory that Go and the kernels share. Render writes it for CUDA.
 package layout
 
 import (
@@ -28,8 +28,8 @@ type Constant struct {
 	Value int
 }
 
-// Header returns the sections as CUDA source, which fails to compile if any offset differs from Go's.
-func Header(sections ...Section) string {
+// Render returns the sections as CUDA source, which fails to compile if any offset differs from Go's.
+func Render(sections ...Section) string {
 	var out strings.Builder
 	out.WriteString("#pragma once\n#include <cstddef>\n#include <cstdint>\n")
 	for _, section := range sections {

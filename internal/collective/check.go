@@ -1,0 +1,172 @@
+package collective
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/mooncake-go/mooncake/internal/fault"
+	"github.com/mooncake-go/mooncake/internal/reduce"
+	"github.com/mooncake-go/mooncake/tensor"
+)
+
+// MaxBytes is the most that one rank can give to or take from another in a call.
+const MaxBytes = 1 << 40
+
+// Check completes a call of the given rank, on the given device, and returns what is wrong with it.
+func (c *Call) Check(rank, size, device int) error {
+	c.traits, c.rank, c.size = &kinds[c.Kind], rank, size
+	if c.Kind <= Barrier {
+		return nil
+	}
+	if c.Root < 0 || c.Root >= size {
+		return fault.Argument("%s: the root is rank %d, but the group has ranks 0 to %d", c.name, c.Root, size-1)
+	}
+	if c.even() {
+		c.dtype = c.Input.DType()
+		if err := CheckView(c.name, c.Input, device); err != nil {
+			return err
+		}
+	} else if err := c.checkParts(device); err != nil {
+		return err
+	}
+	if c.reduces {
+		return c.checkReduction(device)
+	}
+	return nil
+}
+
+// CheckView returns what keeps a view from being used by a call on the given device.
+func CheckView(call string, v tensor.View, device int) error {
+	switch {
+	case v.DType() > tensor.Opaque:
+		return fault.Argument("%s: there is no %s", call, v.DType())
+	case v.Device() != device:
+		return fault.Argument("%s: the data is on device %s, but the call runs on %s",
+			call, tensor.DeviceName(v.Device()), tensor.DeviceName(device))
+	case v.Len() < 0 || v.Len() > MaxBytes || v.Size() > MaxBytes:
+		return fault.Argument("%s: %s is outside the limit of 2^40 bytes", call, v)
+	case v.Len() > 0 && v.Address() == 0:
+		return fault.Argument("%s: %s has no memory", call, v)
+	}
+	return nil
+}
+
+func (c *Call) checkParts(device int) error {
+	if c.splitsInput && c.gives(c.rank) {
+		if err := c.Inputs.check(c, "input", device); err != nil {
+			return err
+		}
+	}
+	if c.splitsOutput && c.takes(c.rank) {
+		if err := c.Outputs.check(c, "output", device); err != nil {
+			return err
+		}
+	}
+	switch {
+	case !c.splitsInput:
+		c.dtype = c.Input.DType()
+	case !c.splitsOutput:
+		c.dtype = c.Output.DType()
+	default:
+		c.dtype = c.Inputs.of(0).DType()
+	}
+	for other := range c.size {
+		if err := cmp.Or(c.checkPart(c.gives(other), c.given(other), device),
+			c.checkPart(c.takes(other), c.taken(other), device)); err != nil {
+			return err
+		}
+	}
+	if own := c.rank; c.gives(own) && c.takes(own) && c.given(own).Len() != c.taken(own).Len() {
+		return fault.Argument("%s: the shapes do not fit: this rank's part of the input has %d elements, and of the output %d",
+			c.name, c.given(own).Len(), c.taken(own).Len())
+	}
+	return c.checkOverlap()
+}
+
+func (p *Parts) check(c *Call, role string, device int) error {
+	if p.List != nil {
+		if len(p.List) != c.size {
+			return fault.Argument("%s: the %s list has %d entries, but the group has %d ranks", c.name, role, len(p.List), c.size)
+		}
+		return nil
+	}
+	if err := CheckView(c.name, p.Flat, device); err != nil {
+		return err
+	}
+	if p.each = p.Flat.Len() / c.size; p.each*c.size != p.Flat.Len() {
+		return fault.Argument("%s: the %s's shape has %d elements, which do not divide among %d ranks", c.name, role, p.Flat.Len(), c.size)
+	}
+	return nil
+}
+
+func (c *Call) checkPart(used bool, v tensor.View, device int) error {
+	if !used {
+		return nil
+	}
+	if v.DType() != c.dtype {
+		return fault.Argument("%s: its tensors must share a dtype, but there are %s and %s", c.name, c.dtype, v.DType())
+	}
+	return CheckView(c.name, v, device)
+}
+
+// checkOverlap allows an output part to begin where an input part does, since a step reads a range
+// of every input before it writes that range of any output. A shifted overlap would be overwritten unread.
+func (c *Call) checkOverlap() error {
+	type span struct {
+		from, to uint64
+		side     int
+	}
+	spans := make([]span, 0, 32)
+	for other := range c.size {
+		for side, v := range [2]tensor.View{c.given(other), c.taken(other)} {
+			if v.Len() > 0 {
+				spans = append(spans, span{v.Address(), v.Address() + uint64(v.Size()), side})
+			}
+		}
+	}
+	slices.SortFunc(spans, func(a, b span) int { return cmp.Compare(a.from, b.from) })
+	var reach, reachOfEarlier [2]uint64
+	for i, s := range spans {
+		if i > 0 && s.from != spans[i-1].from {
+			reachOfEarlier = reach
+		}
+		if s.from < reachOfEarlier[1-s.side] {
+			return fault.Argument("%s: the output overlaps the input, and not part for part", c.name)
+		}
+		reach[s.side] = max(reach[s.side], s.to)
+	}
+	return nil
+}
+
+func (c *Call) checkReduction(device int) error {
+	if !reduce.Defined(c.dtype, c.Reduction.Op) {
+		return fault.Argument("%s: %s is not defined for dtype %s", c.name, c.Reduction.Op, c.dtype)
+	}
+	factor := c.Reduction.FactorAt
+	if factor == nil {
+		return nil
+	}
+	if factor.Len() != 1 || factor.DType() < tensor.Float16 || factor.DType() > tensor.Float64 {
+		return fault.Argument("%s: the factor must be one floating-point number, not %s", c.name, *factor)
+	}
+	if factor.Device() != tensor.Host {
+		return CheckView(c.name+"'s factor", *factor, device)
+	}
+	switch raw := factor.Bytes(); factor.DType() {
+	case tensor.Float16:
+		c.Reduction.Factor = float64(tensor.Elements[tensor.F16](raw)[0].Float32())
+	case tensor.BFloat16:
+		c.Reduction.Factor = float64(tensor.Elements[tensor.BF16](raw)[0].Float32())
+	case tensor.Float32:
+		c.Reduction.Factor = float64(tensor.Elements[float32](raw)[0])
+	default:
+		c.Reduction.Factor = tensor.Elements[float64](raw)[0]
+	}
+	c.Reduction.FactorAt = nil
+	return nil
+}
+
+// Refusal returns the call that a rank makes in place of one that it has refused.
+func Refusal(rank, size int) Call {
+	return Call{Kind: Refused, traits: &kinds[Refused], rank: rank, size: size}
+}

@@ -1,0 +1,181 @@
+package p2p
+
+import (
+	"bytes"
+	"slices"
+)
+
+// channel is the state of all transfers with one peer. The host's mu guards it.
+type channel struct {
+	ring
+	peer int
+	// sends and streams hold, by the sender's number, the sends that are not settled and the
+	// receives that have accepted one.
+	sends, streams map[uint64]*Request
+	// early holds offers that came before their receives.
+	early []offer
+	// control waits for room in the ring, ahead of the pieces of accepted sends in bulk.
+	control []outgoing
+	bulk    []*Request
+	// open counts the unfinished requests that name this peer.
+	open int
+}
+
+type offer struct {
+	cellTerms
+	payload []byte
+	arrival uint64
+}
+
+type outgoing struct {
+	cellTerms
+	payload []byte
+	// then is a receive that finishes, with err, once this is written: its rank may exit at once.
+	then *Request
+	err  error
+}
+
+// advance does what can be done without waiting, up to a ring's worth, and reports whether that was anything.
+func (h *Host) advance(c *channel) bool {
+	written, read := c.written, c.read
+	for range ringCells {
+		terms, cell, ok := c.peek()
+		if !ok {
+			break
+		}
+		h.handle(c, terms, cell)
+		c.consume()
+	}
+	for len(c.control) > 0 && c.write(c.control[0].cellTerms, c.control[0].payload) {
+		sent := c.control[0]
+		if c.control = dropFirst(c.control); sent.then != nil {
+			h.finish(sent.then, sent.err)
+		}
+	}
+	for len(c.control) == 0 && len(c.bulk) > 0 && c.written-written < ringCells {
+		send := c.bulk[0]
+		if !c.write(cellTerms{kind: streamed, send: send.number}, send.nextPiece()) {
+			break
+		}
+		h.window.Wake(c.peer)
+		if send.moved += payloadBytes; send.moved >= send.Data.Size() {
+			c.bulk = dropFirst(c.bulk)
+		}
+	}
+	if c.written == written && c.read == read {
+		return false
+	}
+	h.window.Wake(c.peer)
+	return true
+}
+
+// dropFirst keeps the memory of a queue that it empties, so that a steady exchange allocates none.
+func dropFirst[T any](queue []T) []T {
+	clear(queue[:1])
+	if len(queue) == 1 {
+		return queue[:0]
+	}
+	return queue[1:]
+}
+
+func (h *Host) handle(c *channel, terms cellTerms, cell []byte) {
+	switch terms.kind {
+	case offered:
+		h.arrivals++
+		o := offer{cellTerms: terms, arrival: h.arrivals}
+		if terms.bytes <= payloadBytes {
+			o.payload = payloadOf(cell, int(terms.bytes))
+		}
+		at := slices.IndexFunc(h.posted, func(r *Request) bool { return r.wants(c.peer, terms.tag) })
+		if at < 0 {
+			o.payload = bytes.Clone(o.payload)
+			c.early = append(c.early, o)
+			return
+		}
+		receive := h.posted[at]
+		h.posted = without(h.posted, at)
+		h.match(c, receive, o)
+	case accepted:
+		if send := c.sends[terms.send]; send != nil {
+			c.bulk = append(c.bulk, send)
+		}
+	case streamed:
+		if receive := c.streams[terms.send]; receive != nil {
+			piece := receive.nextPiece()
+			if receive.moved += copy(piece, payloadOf(cell, len(piece))); receive.moved == receive.Data.Size() {
+				delete(c.streams, terms.send)
+				c.answer(settled, terms.send, receive, nil)
+			}
+		}
+	case settled:
+		if send := c.sends[terms.send]; send != nil {
+			delete(c.sends, terms.send)
+			var err error
+			if !send.shape().fits(terms.shape()) {
+				err = mismatch(h.team.Rank(), c.peer, send.shape(), terms.shape())
+			}
+			h.finish(send, err)
+		}
+	}
+}
+
+func without[T any](queue []T, at int) []T {
+	if at == 0 {
+		return dropFirst(queue)
+	}
+	return slices.Delete(queue, at, at+1)
+}
+
+func (h *Host) match(c *channel, receive *Request, o offer) {
+	if receive.Peer == AnySource {
+		h.anySource--
+		c.open++
+		receive.Peer = c.peer
+	}
+	switch {
+	case !receive.shape().fits(o.shape()):
+		c.answer(settled, o.send, receive, mismatch(c.peer, h.team.Rank(), o.shape(), receive.shape()))
+	case o.bytes <= payloadBytes:
+		copy(receive.Data.Bytes(), o.payload)
+		c.answer(settled, o.send, receive, nil)
+	default:
+		c.streams[o.send] = receive
+		c.answer(accepted, o.send, receive, nil)
+	}
+}
+
+func (c *channel) answer(kind cellKind, send uint64, receive *Request, err error) {
+	s := receive.shape()
+	cell := outgoing{cellTerms: cellTerms{kind: kind, send: send, bytes: s.bytes, dtype: uint8(s.dtype)}}
+	if kind == settled {
+		cell.then, cell.err = receive, err
+	}
+	c.control = append(c.control, cell)
+}
+
+// fail ends every request that has met or named the channel's peer.
+func (h *Host) fail(c *channel, err error) {
+	for _, requests := range []map[uint64]*Request{c.sends, c.streams} {
+		for _, r := range requests {
+			h.finish(r, err)
+		}
+		clear(requests)
+	}
+	for _, cell := range c.control {
+		if cell.then != nil {
+			h.finish(cell.then, err)
+		}
+	}
+	c.control, c.bulk, c.early = nil, nil, nil
+	h.failPosted(c.peer, err)
+}
+
+func (h *Host) failPosted(peer int, err error) {
+	h.posted = slices.DeleteFunc(h.posted, func(r *Request) bool {
+		named := r.Peer == peer
+		if named {
+			h.finish(r, err)
+		}
+		return named
+	})
+}

@@ -1,0 +1,99 @@
+package p2p
+
+import (
+	"sync/atomic"
+
+	"github.com/mooncake-go/mooncake/internal/memfd"
+	"github.com/mooncake-go/mooncake/internal/transport/shm"
+)
+
+// A rank's window has a ring of cells for each peer, followed by the count of cells that it has
+// read from that peer's ring for it.
+const (
+	ringCells    = 8
+	payloadBytes = 32 << 10
+	headBytes    = 64
+	cellBytes    = payloadBytes + shm.LineBytes
+	consumedAt   = ringCells * cellBytes
+	ringBytes    = consumedAt + shm.LineBytes
+	// A payload this small shares the cache line of its cell's head.
+	inlineAt    = 40
+	inlineBytes = headBytes - inlineAt
+)
+
+type cellKind uint8
+
+const (
+	// offered announces a send, and carries all of it if that fits.
+	offered cellKind = iota
+	// accepted asks for the rest of a send.
+	accepted
+	// streamed carries the next piece of an accepted send.
+	streamed
+	// settled ends a send. It carries the receiver's shape, from which the sender learns the outcome.
+	settled
+)
+
+// cellHead begins each cell. Number counts the ring's cells from 1, and is written last.
+type cellHead struct {
+	number atomic.Uint64
+	cellTerms
+}
+
+type cellTerms struct {
+	send  uint64
+	tag   int64
+	bytes uint64
+	dtype uint8
+	kind  cellKind
+}
+
+func (t *cellTerms) shape() shape { return shape{t.bytes, uint64(t.dtype)} }
+
+// ring is both directions between this rank and one peer.
+type ring struct {
+	own, theirs    []byte
+	written, freed uint64
+	read           uint64
+}
+
+func cellOf(memory []byte, count uint64) (*cellHead, []byte) {
+	at := int(count%ringCells) * cellBytes
+	return memfd.At[cellHead](memory, at), memory[at : at+cellBytes]
+}
+
+func payloadOf(cell []byte, size int) []byte {
+	if size <= inlineBytes {
+		return cell[inlineAt:][:size]
+	}
+	return cell[shm.LineBytes:][:size]
+}
+
+// write reports false if the ring is full.
+func (r *ring) write(terms cellTerms, payload []byte) bool {
+	if r.written-r.freed == ringCells {
+		if r.freed = memfd.At[atomic.Uint64](r.theirs, consumedAt).Load(); r.written-r.freed == ringCells {
+			return false
+		}
+	}
+	head, cell := cellOf(r.own, r.written)
+	copy(payloadOf(cell, len(payload)), payload)
+	head.cellTerms = terms
+	r.written++
+	head.number.Store(r.written)
+	return true
+}
+
+// peek returns the peer's next cell, if it has been written. It stays valid until consume.
+func (r *ring) peek() (terms cellTerms, cell []byte, ok bool) {
+	head, cell := cellOf(r.theirs, r.read)
+	if head.number.Load() != r.read+1 {
+		return terms, nil, false
+	}
+	return head.cellTerms, cell, true
+}
+
+func (r *ring) consume() {
+	r.read++
+	memfd.At[atomic.Uint64](r.own, consumedAt).Store(r.read)
+}

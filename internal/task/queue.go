@@ -1,0 +1,156 @@
+package task
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// askInterval is how often a wait asks its context, which may learn of Ctrl-C only when asked.
+const askInterval = 50 * time.Millisecond
+
+// Queue runs work one at a time, in the order in which it was asked for. Blocking work runs on its
+// caller's goroutine. Other work runs in the background, or on a goroutine that would wait for it.
+type Queue struct {
+	// turn is held while work runs.
+	turn    chan struct{}
+	waiting atomic.Int32
+
+	mu       sync.Mutex
+	jobs     []*Job
+	draining bool
+}
+
+// Job is work that was started.
+type Job struct {
+	Outcome
+	queue *Queue
+	ctx   context.Context
+	run   func(context.Context) error
+	done  chan struct{}
+}
+
+// NewQueue returns an empty queue.
+func NewQueue() *Queue { return &Queue{turn: make(chan struct{}, 1)} }
+
+// Enter returns once all earlier work has finished, and holds back later work until Leave.
+func (q *Queue) Enter(ctx context.Context) error {
+	select {
+	case q.turn <- struct{}{}:
+	default:
+		if _, err := q.awaitTurn(ctx, nil); err != nil {
+			return err
+		}
+	}
+	for q.waiting.Load() > 0 {
+		q.runNext(ctx)
+	}
+	return nil
+}
+
+// Leave follows a successful Enter.
+func (q *Queue) Leave() { <-q.turn }
+
+// awaitTurn returns with the turn, or without it once unless is closed.
+func (q *Queue) awaitTurn(ctx context.Context, unless <-chan struct{}) (taken bool, err error) {
+	ticker := time.NewTicker(askInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case q.turn <- struct{}{}:
+			return true, nil
+		case <-unless:
+			return false, nil
+		case <-ctx.Done():
+		case <-ticker.C:
+		}
+		if err := ctx.Err(); err != nil {
+			return false, err
+		}
+	}
+}
+
+// Start queues work, which gets ctx.
+func (q *Queue) Start(ctx context.Context, run func(context.Context) error) *Job {
+	job := &Job{queue: q, ctx: ctx, run: run, done: make(chan struct{})}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.jobs = append(q.jobs, job)
+	q.waiting.Add(1)
+	if !q.draining {
+		q.draining = true
+		go q.drain()
+	}
+	return job
+}
+
+func (q *Queue) drain() {
+	for {
+		q.mu.Lock()
+		more := len(q.jobs) > 0
+		q.draining = more
+		q.mu.Unlock()
+		if !more {
+			return
+		}
+		q.turn <- struct{}{}
+		if q.waiting.Load() > 0 {
+			q.runNext(context.Background())
+		}
+		q.Leave()
+	}
+}
+
+// runNext runs the oldest job, which also ends if its runner's context does. The caller has the turn.
+func (q *Queue) runNext(runner context.Context) {
+	q.mu.Lock()
+	job := q.jobs[0]
+	q.jobs[0], q.jobs = nil, q.jobs[1:]
+	q.waiting.Add(-1)
+	q.mu.Unlock()
+	err := job.run(either{job.ctx, runner})
+	job.run = nil
+	job.Finish(err)
+	close(job.done)
+}
+
+type either struct {
+	context.Context
+	other context.Context
+}
+
+func (e either) Err() error {
+	if err := e.other.Err(); err != nil {
+		return err
+	}
+	return e.Context.Err()
+}
+
+// Wait returns the job's error once it has finished, or that of ctx, which leaves the job running.
+func (j *Job) Wait(ctx context.Context) error {
+	for {
+		if finished, err := j.Test(); finished {
+			return err
+		}
+		if ctx.Done() != nil {
+			select {
+			case <-j.done:
+				continue
+			case <-ctx.Done():
+				return ctx.Err()
+			}
+		}
+		// A waiter that has no deadline saves two thread switches by doing the work itself.
+		taken, err := j.queue.awaitTurn(ctx, j.done)
+		if err != nil {
+			return err
+		}
+		if taken {
+			for finished, _ := j.Test(); !finished; finished, _ = j.Test() {
+				j.queue.runNext(ctx)
+			}
+			j.queue.Leave()
+		}
+	}
+}

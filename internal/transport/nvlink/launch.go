@@ -1,0 +1,84 @@
+package nvlink
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"sync/atomic"
+
+	"github.com/mooncake-go/mooncake/internal/cuda"
+)
+
+// Launch is work on a side stream, which runs beside its caller's stream until that joins it.
+type Launch struct {
+	event   cuda.Event
+	capture uint64
+	joined  atomic.Pointer[cuda.Stream]
+}
+
+// Fork runs enqueue, which puts work on side, so that its work follows what from has now.
+// The Launch is also returned when only enqueue failed, since some of its work may be running.
+func Fork(from, side cuda.Stream, enqueue func() error) (*Launch, error) {
+	capture, err := from.CaptureID()
+	if err != nil {
+		return nil, err
+	}
+	l := &Launch{capture: capture}
+	if l.event, err = from.Device.NewEvent(false); err != nil {
+		return nil, err
+	}
+	runtime.AddCleanup(l, func(event cuda.Event) { _ = event.Destroy() }, l.event)
+	if err := errors.Join(from.Record(l.event), side.Wait(l.event)); err != nil {
+		return nil, err
+	}
+	failure := enqueue()
+	if err := side.Record(l.event); err != nil {
+		return nil, err
+	}
+	return l, failure
+}
+
+// Join holds back a stream's later work until the launch has finished. A launch that was captured
+// is joined only within its capture; one that was not is waited for now, if the stream is captured.
+func (l *Launch) Join(ctx context.Context, stream cuda.Stream) error {
+	defer runtime.KeepAlive(l)
+	capture, err := stream.CaptureID()
+	if err != nil {
+		return err
+	}
+	l.joined.Store(&stream)
+	if capture != l.capture {
+		return l.Await(ctx)
+	}
+	return stream.Wait(l.event)
+}
+
+// Captured reports whether the launch is part of a graph.
+func (l *Launch) Captured() bool { return l.capture != 0 }
+
+// Joined reports whether any stream has joined the launch.
+func (l *Launch) Joined() bool { return l.joined.Load() != nil }
+
+// Done reports whether the launch has finished. One that was captured has: it only runs in replays.
+func (l *Launch) Done() (bool, error) {
+	defer runtime.KeepAlive(l)
+	if l.capture != 0 {
+		return true, nil
+	}
+	return l.event.Done()
+}
+
+// Await blocks until Done.
+func (l *Launch) Await(ctx context.Context) error { return Await(ctx, l.Done) }
+
+// Precedes reports whether work that is now put on a stream, in the given capture, cannot run beside the launch.
+func (l *Launch) Precedes(stream cuda.Stream, capture uint64) bool {
+	if joined := l.joined.Load(); joined != nil && *joined == stream {
+		return true
+	}
+	if l.capture != 0 {
+		return l.capture != capture
+	}
+	done, _ := l.Done()
+	return done
+}

@@ -1,0 +1,21 @@
+package pg
+
+import "github.com/mooncake-go/mooncake/internal/fault"
+
+type (
+	// ArgumentError says that this rank's own arguments are wrong.
+	ArgumentError = fault.ArgumentError
+	// MismatchError says that two ranks made calls that do not fit together, and shows both.
+	MismatchError = fault.MismatchError
+	// LostError names ranks that a call needed, and that have died, left or given up.
+	LostError = fault.LostError
+	// TimeoutError names live ranks that did not do their part within the group's timeout.
+	TimeoutError = fault.TimeoutError
+)
+
+var (
+	// ErrClosed is the error of calls on a group that this rank has closed.
+	ErrClosed = fault.ErrClosed
+	// ErrAborted is the error of calls on a group that this rank has aborted.
+	ErrAborted = fault.ErrAborted
+)

@@ -1,0 +1,173 @@
+package pg
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/mooncake-go/mooncake/gpu"
+	"github.com/mooncake-go/mooncake/internal/collective"
+	"github.com/mooncake-go/mooncake/internal/fault"
+	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/p2p"
+	"github.com/mooncake-go/mooncake/internal/task"
+	"github.com/mooncake-go/mooncake/tensor"
+)
+
+// Group is one rank's handle on a set of ranks. It is safe for concurrent use, though collectives
+// from several goroutines run in an order that the ranks are unlikely to agree on.
+type Group struct {
+	*shared
+	// stream is on tensor.Host unless the handle came from On.
+	stream gpu.Stream
+	// inTurn marks the handle that Start passes on, whose calls already have their place in the order.
+	inTurn bool
+}
+
+// shared is what all handles on a group have in common.
+type shared struct {
+	team        *node.Team
+	queue       *task.Queue
+	collectives *collective.Host
+	transfers   *p2p.Host
+	device      devicePlane
+	closing     sync.Once
+}
+
+func open(ctx context.Context, team *node.Team) (_ *Group, err error) {
+	s := &shared{team: team, queue: task.NewQueue(), device: devicePlane{team: team}}
+	if s.collectives, err = collective.OpenHost(ctx, team); err == nil {
+		if s.transfers, err = p2p.OpenHost(ctx, team); err != nil {
+			s.collectives.Close()
+		}
+	}
+	if err != nil {
+		team.Close()
+		return nil, err
+	}
+	return &Group{shared: s, stream: gpu.Stream{Device: tensor.Host}}, nil
+}
+
+// Rank returns this process's rank in the group.
+func (g *Group) Rank() int { return g.team.Rank() }
+
+// Size returns the number of ranks.
+func (g *Group) Size() int { return g.team.Size() }
+
+// Timeout returns how long a call waits for a live rank.
+func (g *Group) Timeout() time.Duration { return g.team.Timeout() }
+
+// SetTimeout changes the timeout, also for calls that are waiting. It must be positive.
+func (g *Group) SetTimeout(timeout time.Duration) error {
+	if timeout <= 0 {
+		return fault.Argument("a group's timeout must be positive, not %s", timeout)
+	}
+	g.team.SetTimeout(timeout)
+	return nil
+}
+
+// Team is for this module's own packages, which build on a group's links.
+func (g *Group) Team() *node.Team { return g.team }
+
+// On returns a handle on the same group whose calls take GPU memory and are put on a stream.
+// A group uses one GPU, that of its first such call. That call allocates the group's GPU memory, and
+// waits on the host for the ranks that it involves.
+//
+// Calls on different streams still run in the order in which they were made. The replay of a graph
+// is not such a call: replay it on a stream that follows the group's other GPU work.
+func (g *Group) On(stream gpu.Stream) *Group {
+	return &Group{shared: g.shared, stream: stream, inTurn: g.inTurn}
+}
+
+func (g *Group) onGPU() bool { return g.stream.Device != tensor.Host }
+
+func (g *Group) run(ctx context.Context, c *collective.Call) error {
+	if err := c.Check(g.Rank(), g.Size(), g.stream.Device); err != nil {
+		return g.Refuse(ctx, err)
+	}
+	if g.onGPU() {
+		return g.device.collective(ctx, g.stream, c)
+	}
+	if g.inTurn {
+		return g.collectives.Run(ctx, c)
+	}
+	if err := g.queue.Enter(ctx); err != nil {
+		return g.team.Abandon(err)
+	}
+	defer g.queue.Leave()
+	return g.collectives.Run(ctx, c)
+}
+
+// Refuse takes the place of a collective that this rank cannot make, so that its peers' call fails
+// instead of waiting. It returns reason. Collectives do this themselves for wrong arguments.
+func (g *Group) Refuse(ctx context.Context, reason error) error {
+	if g.onGPU() {
+		g.device.refuse(ctx, g.stream)
+		return reason
+	}
+	return g.exclusively(ctx, func(g *Group) error {
+		g.collectives.Refuse(ctx, reason)
+		return reason
+	})
+}
+
+// exclusively runs host collectives that no other may come between.
+func (g *Group) exclusively(ctx context.Context, calls func(*Group) error) error {
+	if g.inTurn {
+		return calls(g)
+	}
+	if err := g.queue.Enter(ctx); err != nil {
+		return g.team.Abandon(err)
+	}
+	defer g.queue.Leave()
+	return calls(&Group{shared: g.shared, stream: g.stream, inTurn: true})
+}
+
+// Err returns the error that made the group unusable, or one of a GPU call that no other call has
+// returned yet. It does not wait.
+func (g *Group) Err() error { return g.device.takeError() }
+
+// Synchronize waits for the collectives that were started or enqueued, and for the GPU sends and
+// receives that a stream waits for. Then it returns Err. It does not see replays of graphs.
+func (g *Group) Synchronize(ctx context.Context) error {
+	if err := g.drain(ctx); err != nil {
+		return err
+	}
+	return g.Err()
+}
+
+func (g *Group) drain(ctx context.Context) error {
+	if !g.inTurn {
+		if err := g.queue.Enter(ctx); err != nil {
+			return err
+		}
+		g.queue.Leave()
+	}
+	return g.device.drain(ctx)
+}
+
+// Abort ends every call that is running, also from another goroutine, and makes the group unusable.
+// Peers that wait for this rank get a LostError. The group must still be closed.
+func (g *Group) Abort() { _ = g.team.Abandon(ErrAborted) }
+
+// Close is Shutdown with no deadline but the group's timeout.
+func (g *Group) Close() error { return g.Shutdown(context.Background()) }
+
+// Shutdown waits as Synchronize does, ends what is left, and frees the group. If ctx ends first,
+// it ends all. It does not wait for the peers to close, and fails none of the calls that this rank
+// has finished. Graphs that hold the group's calls must not be replayed afterwards.
+func (g *Group) Shutdown(ctx context.Context) (err error) {
+	g.closing.Do(func() {
+		err = g.drain(ctx)
+		_ = g.team.Abandon(ErrClosed)
+		_ = g.queue.Enter(context.Background())
+		g.collectives.Close()
+		g.queue.Leave()
+		g.transfers.Close()
+		if failure := g.device.close(); err == nil {
+			err = failure
+		}
+		g.team.Close()
+	})
+	return err
+}

@@ -1,0 +1,111 @@
+package pg
+
+import (
+	"bytes"
+	"context"
+	"encoding/gob"
+	"fmt"
+
+	"github.com/mooncake-go/mooncake/gpu"
+	"github.com/mooncake-go/mooncake/internal/fault"
+	"github.com/mooncake-go/mooncake/tensor"
+)
+
+// AllGatherObjects returns every rank's value, in rank order. Like the other object collectives it
+// takes any value that encoding/gob can encode, and runs on the host even on a handle from On.
+func AllGatherObjects[T any](ctx context.Context, g *Group, value T) ([]T, error) {
+	return moveObjects(ctx, g, []T{value}, g.Size(),
+		func(g *Group, dst, src []int64) error { return AllGather(ctx, g, dst, src) },
+		func(g *Group, dst, src [][]byte) error { return AllGatherList(ctx, g, dst, src[0]) })
+}
+
+// GatherObjects returns every rank's value on the root, and none elsewhere.
+func GatherObjects[T any](ctx context.Context, g *Group, value T, root int) ([]T, error) {
+	taken := 0
+	if g.Rank() == root {
+		taken = g.Size()
+	}
+	return moveObjects(ctx, g, []T{value}, taken,
+		func(g *Group, dst, src []int64) error { return Gather(ctx, g, dst, src, root) },
+		func(g *Group, dst, src [][]byte) error { return GatherList(ctx, g, dst, src[0], root) })
+}
+
+// BroadcastObject returns the root's value. That of other ranks is ignored.
+func BroadcastObject[T any](ctx context.Context, g *Group, value T, root int) (T, error) {
+	var given []T
+	if g.Rank() == root {
+		given = []T{value}
+	}
+	return only(moveObjects(ctx, g, given, 1,
+		func(g *Group, dst, src []int64) error {
+			copy(dst, src)
+			return Broadcast(ctx, g, dst, root)
+		},
+		func(g *Group, dst, src [][]byte) error {
+			copy(dst, src)
+			return Broadcast(ctx, g, dst[0], root)
+		}))
+}
+
+// ScatterObjects returns on rank r the root's values[r]. Those of other ranks are ignored.
+func ScatterObjects[T any](ctx context.Context, g *Group, values []T, root int) (T, error) {
+	if g.Rank() != root {
+		values = nil
+	}
+	return only(moveObjects(ctx, g, values, 1,
+		func(g *Group, dst, src []int64) error { return Scatter(ctx, g, dst, src, root) },
+		func(g *Group, dst, src [][]byte) error { return ScatterList(ctx, g, dst[0], src, root) }))
+}
+
+func only[T any](values []T, err error) (value T, _ error) {
+	if err != nil {
+		return value, err
+	}
+	return values[0], nil
+}
+
+// box lets gob encode values that it refuses on their own, such as nil pointers.
+type box[T any] struct{ Value T }
+
+// moveObjects encodes the given values, moves their lengths and then their bytes, and decodes those taken.
+func moveObjects[T any](ctx context.Context, g *Group, given []T, taken int,
+	moveLengths func(g *Group, dst, src []int64) error, moveBytes func(g *Group, dst, src [][]byte) error,
+) ([]T, error) {
+	g = g.On(gpu.Stream{Device: tensor.Host})
+	src, srcLengths := make([][]byte, len(given)), make([]int64, len(given))
+	for i, value := range given {
+		var encoded bytes.Buffer
+		if err := gob.NewEncoder(&encoded).Encode(box[T]{value}); err != nil {
+			return nil, g.Refuse(ctx, fault.Argument("cannot encode an object: %v", err))
+		}
+		src[i], srcLengths[i] = encoded.Bytes(), int64(encoded.Len())
+	}
+	dst, dstLengths := make([][]byte, taken), make([]int64, taken)
+	if err := g.exclusively(ctx, func(g *Group) error {
+		if err := moveLengths(g, dstLengths, srcLengths); err != nil {
+			return err
+		}
+		for i, length := range dstLengths {
+			// A peer that made another call of the same shape sent something that is no length.
+			if length <= 0 || length > maxObjectBytes {
+				return g.Refuse(ctx, fault.Argument("an encoded object has 1 to %d bytes, not %d", maxObjectBytes, length))
+			}
+			dst[i] = make([]byte, length)
+		}
+		return moveBytes(g, dst, src)
+	}); err != nil {
+		return nil, err
+	}
+	values := make([]T, taken)
+	for i := range values {
+		var decoded box[T]
+		if err := gob.NewDecoder(bytes.NewReader(dst[i])).Decode(&decoded); err != nil {
+			return nil, fmt.Errorf("mooncake: decoding a peer's object: %w", err)
+		}
+		values[i] = decoded.Value
+	}
+	return values, nil
+}
+
+// maxObjectBytes is what encoding/gob can decode.
+const maxObjectBytes = 8 << 30

@@ -1,0 +1,83 @@
+package pg
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/mooncake-go/mooncake/internal/p2p"
+	"github.com/mooncake-go/mooncake/tensor"
+)
+
+// AnySource lets a receive on the host take a send from any rank.
+const AnySource = p2p.AnySource
+
+// Send gives data to the oldest receive of rank to that has the same tag, and succeeds only once
+// that has taken it. Both must have the same dtype and length. On a GPU it is in stream order.
+func Send[D tensor.Data](ctx context.Context, g *Group, data D, to, tag int) error {
+	return g.finish(ctx, ISend(ctx, g, data, to, tag))
+}
+
+// Recv fills data from the oldest send of rank from that has the same tag, and returns that rank.
+func Recv[D tensor.Data](ctx context.Context, g *Group, data D, from, tag int) (source int, err error) {
+	work := IRecv(ctx, g, data, from, tag)
+	err = g.finish(ctx, work)
+	return work.Source(), err
+}
+
+// ISend is Send in the background. On the host, the end of ctx cancels it, which makes the group unusable.
+func ISend[D tensor.Data](ctx context.Context, g *Group, data D, to, tag int) *Work {
+	return g.post(ctx, p2p.Message{Sending: true, Peer: to, Tag: tag, Data: tensor.ViewOf(data)}, nil)
+}
+
+// IRecv is Recv in the background. On the host, the end of ctx cancels it, which leaves the group
+// usable if it had not met a send.
+func IRecv[D tensor.Data](ctx context.Context, g *Group, data D, from, tag int) *Work {
+	return g.post(ctx, p2p.Message{Peer: from, Tag: tag, Data: tensor.ViewOf(data)}, nil)
+}
+
+// RefuseSend takes the place of a send that this rank cannot make, so that the receive fails instead
+// of waiting. It returns reason. Send does this itself for wrong arguments.
+func (g *Group) RefuseSend(ctx context.Context, to, tag int, reason error) error {
+	return g.post(ctx, p2p.Message{Sending: true, Peer: to, Tag: tag}, reason).Wait(ctx)
+}
+
+// RefuseRecv is RefuseSend for a receive.
+func (g *Group) RefuseRecv(ctx context.Context, from, tag int, reason error) error {
+	return g.post(ctx, p2p.Message{Peer: from, Tag: tag}, reason).Wait(ctx)
+}
+
+func (g *Group) post(ctx context.Context, m p2p.Message, refusal error) *Work {
+	if err := m.CheckPeer(g.Size(), g.stream.Device); err != nil {
+		return finished(cmp.Or(refusal, err))
+	}
+	refusal = cmp.Or(refusal, m.CheckData(g.stream.Device))
+	m.Refused = refusal != nil
+	work := &Work{source: AnySource}
+	if !m.Sending {
+		work.source = m.Peer
+	}
+	switch {
+	case g.onGPU():
+		launch, err := g.device.transfer(ctx, g.stream, m)
+		if err = cmp.Or(refusal, err); err != nil {
+			return finished(err)
+		}
+		work.progress = newLaunched(g.shared, launch, nil)
+	case m.Refused:
+		g.transfers.Post(context.Background(), m)
+		return finished(refusal)
+	default:
+		work.progress = g.transfers.Post(ctx, m)
+	}
+	return work
+}
+
+// finish makes a transfer blocking. On the host, nothing touches its data once this returns.
+func (g *Group) finish(ctx context.Context, work *Work) error {
+	err := work.Join(ctx, g.stream)
+	if request, ok := work.progress.(*p2p.Request); ok && err != nil {
+		request.Cancel(err)
+		_, err = request.Test()
+	}
+	return err
+}

@@ -1,0 +1,125 @@
+package pg
+
+import (
+	"context"
+
+	"github.com/mooncake-go/mooncake/gpu"
+	"github.com/mooncake-go/mooncake/internal/cuda"
+	"github.com/mooncake-go/mooncake/internal/p2p"
+	"github.com/mooncake-go/mooncake/internal/task"
+	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
+)
+
+// Work is a call that runs in the background. Its memory must be left alone until it has finished.
+type Work struct {
+	progress progress
+	source   int
+}
+
+type progress interface {
+	Test() (bool, error)
+	Wait(ctx context.Context) error
+	Notify(listener func(error))
+}
+
+// Start runs calls in the background, after the group's earlier collectives and before its later
+// ones. calls makes any number of collectives, on the handle that it is given and no other.
+//
+// On a GPU, Start runs calls at once, with a stream of the group's own that follows what g's stream
+// has now. So they overlap that stream's later work, until it joins the Work.
+func (g *Group) Start(ctx context.Context, calls func(ctx context.Context, g *Group) error) *Work {
+	if g.onGPU() {
+		launch, err := g.device.fork(g.stream, func(side gpu.Stream) error { return calls(ctx, g.On(side)) })
+		return &Work{progress: newLaunched(g.shared, launch, err), source: AnySource}
+	}
+	if g.inTurn {
+		return finished(calls(ctx, g))
+	}
+	inner := &Group{shared: g.shared, stream: g.stream, inTurn: true}
+	return &Work{progress: g.queue.Start(ctx, func(ctx context.Context) error { return calls(ctx, inner) }), source: AnySource}
+}
+
+func finished(err error) *Work { return &Work{progress: newLaunched(nil, nil, err), source: AnySource} }
+
+// Wait blocks until the work has finished, and returns its error. If ctx ends first it returns that
+// of ctx, and the work goes on.
+func (w *Work) Wait(ctx context.Context) error { return w.progress.Wait(ctx) }
+
+// Test reports whether the work has finished, and if so its error. It does not block.
+func (w *Work) Test() (finished bool, err error) { return w.progress.Test() }
+
+// Notify calls listener once the work has finished, perhaps before Notify returns and on any
+// goroutine. It must not block or call the group.
+func (w *Work) Notify(listener func(error)) { w.progress.Notify(listener) }
+
+// Join holds back a stream's later work until GPU work has finished, without blocking the caller,
+// and returns any error that is known by now. It can be captured. For host work it is Wait.
+func (w *Work) Join(ctx context.Context, stream gpu.Stream) error {
+	l, ok := w.progress.(*launched)
+	if !ok || l.launch == nil {
+		return w.Wait(ctx)
+	}
+	device, err := cuda.Open(stream.Device)
+	if err != nil {
+		return err
+	}
+	if err := l.launch.Join(ctx, cuda.Stream{Device: device, Handle: stream.Handle}); err != nil {
+		return err
+	}
+	return l.findError()
+}
+
+// Source returns the rank that a finished receive took its data from. For other work it is AnySource.
+func (w *Work) Source() int {
+	if request, ok := w.progress.(*p2p.Request); ok && !request.Sending {
+		if finished, _ := request.Outcome.Test(); finished {
+			return request.Peer
+		}
+	}
+	return w.source
+}
+
+// launched is GPU work, or with no launch, work that ended before it began.
+type launched struct {
+	group  *shared
+	launch *nvlink.Launch
+	// failure keeps the first error that was found for this work.
+	failure task.Outcome
+}
+
+func newLaunched(group *shared, launch *nvlink.Launch, err error) *launched {
+	l := &launched{group: group, launch: launch}
+	if err != nil || launch == nil {
+		l.failure.Finish(err)
+	}
+	return l
+}
+
+func (l *launched) findError() error {
+	if known, err := l.failure.Test(); known {
+		return err
+	}
+	err := l.group.device.takeError()
+	if err == ErrClosed { //nolint:errorlint // The group's own end is no failure of work that it waited for.
+		return nil
+	}
+	if err != nil {
+		l.failure.Finish(err)
+	}
+	return err
+}
+
+func (l *launched) Test() (bool, error) {
+	if l.launch != nil {
+		if done, err := l.launch.Done(); !done {
+			return err != nil, err
+		}
+	}
+	return true, l.findError()
+}
+
+func (l *launched) Wait(ctx context.Context) error { return nvlink.Await(ctx, l.Test) }
+
+func (l *launched) Notify(listener func(error)) {
+	go func() { listener(l.Wait(context.Background())) }()
+}

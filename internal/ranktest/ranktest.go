@@ -1,0 +1,133 @@
+// Package ranktest runs a test on several ranks, as goroutines or as processes.
+package ranktest
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+	"runtime"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/mooncake-go/mooncake/pg"
+	"github.com/mooncake-go/mooncake/rendezvous"
+)
+
+const (
+	// Timeout is the timeout of a test's group.
+	Timeout = 20 * time.Second
+
+	rankVariable  = "MOONCAKE_TEST_RANK"
+	storeVariable = "MOONCAKE_TEST_STORE"
+	dyingWords    = "this rank now kills itself"
+)
+
+func init() {
+	// Ranks that share a process need a thread each, and a hardware queue for each of their streams.
+	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), 16))
+	_ = os.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+}
+
+// Rank is one rank of a test.
+type Rank struct {
+	T     *testing.T
+	Ctx   context.Context
+	World *pg.Group
+	Store rendezvous.Store
+	// later runs once every rank in the process has finished.
+	later func(func())
+}
+
+// Launcher runs body on each of size ranks, and returns when all have finished.
+type Launcher func(t *testing.T, size int, body func(r *Rank))
+
+// Goroutines is the Launcher whose ranks share this process.
+func Goroutines(t *testing.T, size int, body func(r *Rank)) {
+	t.Helper()
+	address := StoreAddress(t)
+	var ranks sync.WaitGroup
+	for rank := range size {
+		ranks.Go(func() {
+			t.Run(fmt.Sprint("rank", rank), func(own *testing.T) { run(own, t.Cleanup, address, rank, size, body) })
+		})
+	}
+	ranks.Wait()
+}
+
+// Processes is the Launcher whose ranks each run the test again, in a process of their own.
+// So a test or subtest calls it at most once.
+func Processes(t *testing.T, size int, body func(r *Rank)) {
+	t.Helper()
+	if rank, err := strconv.Atoi(os.Getenv(rankVariable)); err == nil {
+		run(t, t.Cleanup, os.Getenv(storeVariable), rank, size, body)
+		return
+	}
+	address := StoreAddress(t)
+	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
+	var ranks sync.WaitGroup
+	for rank := range size {
+		ranks.Go(func() {
+			command := exec.CommandContext(t.Context(), os.Args[0], "-test.run="+pattern, "-test.v", "-test.timeout=5m")
+			command.Env = append(os.Environ(), fmt.Sprint(rankVariable, "=", rank), storeVariable+"="+address,
+				"GORACE=atexit_sleep_ms=0")
+			output, err := command.CombinedOutput()
+			if !strings.HasSuffix(string(output), dyingWords) || strings.Contains(string(output), "Error Trace") {
+				assert.NoError(t, err, "rank %d said:\n%s", rank, output)
+				assert.Contains(t, string(output), "--- PASS: "+t.Name()+" ", "rank %d did not pass", rank)
+			}
+		})
+	}
+	ranks.Wait()
+}
+
+// StoreAddress starts a store that lasts as long as the test.
+func StoreAddress(t *testing.T) string {
+	t.Helper()
+	server, err := rendezvous.Listen("127.0.0.1:0")
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = server.Close() })
+	return server.Addr().String()
+}
+
+func run(t *testing.T, later func(func()), address string, rank, size int, body func(r *Rank)) {
+	store, err := rendezvous.Dial(t.Context(), address)
+	require.NoError(t, err)
+	defer func() { _ = store.Close() }()
+	world, err := pg.Init(t.Context(), pg.Config{Rank: rank, Size: size, Store: store, Timeout: Timeout})
+	require.NoError(t, err)
+	defer func() {
+		if t.Failed() {
+			world.Abort()
+		}
+		assert.NoError(t, world.Close())
+	}()
+	body(&Rank{T: t, Ctx: t.Context(), World: world, Store: store, later: later})
+}
+
+// Die kills a rank of Processes with SIGKILL, which the test expects.
+func (r *Rank) Die() {
+	_, _ = os.Stdout.WriteString(dyingWords)
+	_ = syscall.Kill(os.Getpid(), syscall.SIGKILL)
+	select {}
+}
+
+// Meet returns once all ranks have reached the point of that name. It uses only the store, and so
+// works whatever has happened to the group.
+func (r *Rank) Meet(point string) {
+	require.NoError(r.T, r.Store.Set(r.Ctx, fmt.Sprint(point, r.World.Rank()), []byte("here")))
+	ctx, cancel := context.WithTimeout(r.Ctx, 3*Timeout)
+	defer cancel()
+	for rank := range r.World.Size() {
+		_, err := r.Store.Get(ctx, fmt.Sprint(point, rank))
+		require.NoError(r.T, err, "rank %d did not reach %q", rank, point)
+	}
+}

@@ -2,7 +2,9 @@ package pg
 
 import (
 	"context"
+	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/mooncake-go/mooncake/gpu"
@@ -32,6 +34,8 @@ type shared struct {
 	transfers   *p2p.Host
 	device      devicePlane
 	closing     sync.Once
+	// drained says that closing let every collective finish first.
+	drained atomic.Bool
 }
 
 func open(ctx context.Context, team *node.Team) (_ *Group, err error) {
@@ -138,10 +142,10 @@ func (g *Group) Synchronize(ctx context.Context) error {
 
 func (g *Group) drain(ctx context.Context) error {
 	if !g.inTurn {
-		if err := g.queue.Enter(ctx); err != nil {
+		last := g.queue.Start(context.Background(), func(context.Context) error { return nil })
+		if err := last.Wait(ctx); err != nil {
 			return err
 		}
-		g.queue.Leave()
 	}
 	return g.device.drain(ctx)
 }
@@ -155,10 +159,15 @@ func (g *Group) Close() error { return g.Shutdown(context.Background()) }
 
 // Shutdown waits as Synchronize does, ends what is left, and frees the group. If ctx ends first,
 // it ends all. It does not wait for the peers to close, and fails none of the calls that this rank
-// has finished. Graphs that hold the group's calls must not be replayed afterwards.
+// has finished. It returns a MismatchError that no GPU call has returned yet.
+// Graphs that hold the group's calls must not be replayed afterwards.
 func (g *Group) Shutdown(ctx context.Context) (err error) {
 	g.closing.Do(func() {
 		err = g.drain(ctx)
+		g.drained.Store(err == nil)
+		if mismatch, ok := errors.AsType[*MismatchError](g.Err()); ok && err == nil {
+			err = mismatch
+		}
 		_ = g.team.Abandon(ErrClosed)
 		_ = g.queue.Enter(context.Background())
 		g.collectives.Close()

@@ -62,7 +62,7 @@ func (g *Group) post(ctx context.Context, m p2p.Message, refusal error) *Work {
 		if err = cmp.Or(refusal, err); err != nil {
 			return finished(err)
 		}
-		work.progress = newLaunched(g.shared, launch, nil)
+		work.progress = &launched{group: g.shared, launch: launch, transfer: true}
 	case m.Refused:
 		g.transfers.Post(context.Background(), m)
 		return finished(refusal)

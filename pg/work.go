@@ -2,6 +2,7 @@ package pg
 
 import (
 	"context"
+	"errors"
 
 	"github.com/mooncake-go/mooncake/gpu"
 	"github.com/mooncake-go/mooncake/internal/cuda"
@@ -83,28 +84,30 @@ func (w *Work) Source() int {
 type launched struct {
 	group  *shared
 	launch *nvlink.Launch
-	// failure keeps the first error that was found for this work.
-	failure task.Outcome
+	// transfer marks a send or receive, which closing the group may have cut short.
+	transfer bool
+	// outcome keeps the first error that was found for this work, or that it finished with none.
+	outcome task.Outcome
 }
 
 func newLaunched(group *shared, launch *nvlink.Launch, err error) *launched {
 	l := &launched{group: group, launch: launch}
 	if err != nil || launch == nil {
-		l.failure.Finish(err)
+		l.outcome.Finish(err)
 	}
 	return l
 }
 
 func (l *launched) findError() error {
-	if known, err := l.failure.Test(); known {
+	if known, err := l.outcome.Test(); known {
 		return err
 	}
 	err := l.group.device.takeError()
-	if err == ErrClosed { //nolint:errorlint // The group's own end is no failure of work that it waited for.
+	if errors.Is(err, ErrClosed) && l.group.drained.Load() && !l.transfer {
 		return nil
 	}
 	if err != nil {
-		l.failure.Finish(err)
+		l.outcome.Finish(err)
 	}
 	return err
 }
@@ -115,7 +118,8 @@ func (l *launched) Test() (bool, error) {
 			return err != nil, err
 		}
 	}
-	return true, l.findError()
+	l.outcome.Finish(l.findError())
+	return l.outcome.Test()
 }
 
 func (l *launched) Wait(ctx context.Context) error { return nvlink.Await(ctx, l.Test) }

@@ -46,6 +46,9 @@ func NewDevice(team *node.Team, gpu *cuda.Device) (*Device, error) {
 // Launch enqueues a call that has passed Check, or a Refusal.
 // The first one waits until every peer has opened its window.
 func (d *Device) Launch(ctx context.Context, window *nvlink.Window, order *cuda.Order, stream cuda.Stream, c *Call) error {
+	if err := d.team.Begin(); err != nil {
+		return err
+	}
 	view := d.team.View()
 	if d.lanes == 0 {
 		if err := window.Map(ctx, view.Others...); err != nil {

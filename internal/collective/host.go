@@ -95,7 +95,7 @@ func (h *Host) await(ctx context.Context, view *node.View) error {
 }
 
 func (h *Host) begin(ctx context.Context, view *node.View) error {
-	if err := h.team.Err(); err != nil || !h.owed {
+	if err := h.team.Begin(); err != nil || !h.owed {
 		return err
 	}
 	h.owed = false

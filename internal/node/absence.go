@@ -16,9 +16,11 @@ type notice struct {
 	Cause    string
 	Blamed   []int         `json:",omitempty"`
 	TimedOut time.Duration `json:",omitempty"`
+	// Done says that the sender did not leave in the middle of a call, as far as it knows.
+	Done bool `json:",omitempty"`
 }
 
-var processEnded = notice{Cause: "its process ended or left the job"}
+var processEnded = notice{Cause: "its process ended or left the job", Done: true}
 
 func noticeOf(err error) notice {
 	if lost, ok := errors.AsType[*fault.LostError](err); ok {
@@ -29,7 +31,7 @@ func noticeOf(err error) notice {
 	}
 	switch {
 	case errors.Is(err, fault.ErrClosed):
-		return notice{Cause: "it closed the group"}
+		return notice{Cause: "it closed the group", Done: true}
 	case errors.Is(err, fault.ErrAborted):
 		return notice{Cause: "it aborted the group"}
 	}
@@ -54,6 +56,15 @@ func (t *Team) Absent(rank int) error { return loadError(t.absent[rank].Load()) 
 
 // Err returns why this rank takes no further part in the team, or nil.
 func (t *Team) Err() error { return loadError(t.failure.Load()) }
+
+// Begin returns what keeps a new collective from starting. That includes a peer's having given up
+// a call, which may be this one: its signals stand, and must not let this rank alone succeed.
+func (t *Team) Begin() error {
+	if err := loadError(t.givenUp.Load()); err != nil {
+		return t.Abandon(err)
+	}
+	return t.Err()
+}
 
 func loadError(err *error) error {
 	if err == nil {
@@ -125,7 +136,11 @@ func (n *Node) retract(l *link, taken hello, why notice) {
 
 func (t *Team) markAbsent(jobRank int, why notice) {
 	if rank := slices.Index(t.jobRanks, jobRank); rank >= 0 {
-		if err := why.asError(rank); t.absent[rank].CompareAndSwap(nil, &err) {
+		err := why.asError(rank)
+		if !why.Done {
+			t.givenUp.CompareAndSwap(nil, &err)
+		}
+		if t.absent[rank].CompareAndSwap(nil, &err) {
 			t.alert()
 		}
 	}

@@ -38,6 +38,7 @@ type Team struct {
 	view     View
 	timeout  atomic.Int64
 	failure  atomic.Pointer[error]
+	givenUp  atomic.Pointer[error]
 	absent   []atomic.Pointer[error]
 
 	// Guarded by the node's mu.

@@ -81,8 +81,8 @@ func Processes(t *testing.T, size int, body func(r *Rank)) {
 				"GORACE=atexit_sleep_ms=0")
 			output, err := command.CombinedOutput()
 			if !strings.HasSuffix(string(output), dyingWords) || strings.Contains(string(output), "Error Trace") {
-				assert.NoError(t, err, "rank %d said:\n%s", rank, output)
-				assert.Contains(t, string(output), "--- PASS: "+t.Name()+" ", "rank %d did not pass", rank)
+				passed := err == nil && strings.Contains(string(output), "--- PASS: "+t.Name()+" ")
+				assert.True(t, passed, "rank %d ended with %v, and said:\n%s", rank, err, output)
 			}
 		})
 	}
@@ -124,7 +124,7 @@ func (r *Rank) Die() {
 // works whatever has happened to the group.
 func (r *Rank) Meet(point string) {
 	require.NoError(r.T, r.Store.Set(r.Ctx, fmt.Sprint(point, r.World.Rank()), []byte("here")))
-	ctx, cancel := context.WithTimeout(r.Ctx, 3*Timeout)
+	ctx, cancel := context.WithTimeout(r.Ctx, Timeout)
 	defer cancel()
 	for rank := range r.World.Size() {
 		_, err := r.Store.Get(ctx, fmt.Sprint(point, rank))

@@ -1,0 +1,14 @@
+// Package ep moves tokens to the experts of a mixture-of-experts layer, and their results back.
+//
+// With R ranks and E experts, rank r has the L = E/R experts from r*L on. Each rank has T tokens of
+// H channels, T at most M, and picks K experts for each. Buffer.Dispatch gives every expert the rows
+// of the tokens that picked it. Buffer.Combine returns the experts' rows to the tokens' owners, and
+// sums them with weights.
+//
+// All ranks make the same calls in the same order. A call's tensors are all on the host, where it
+// blocks, or all on one GPU, where it is put on a stream and can be captured in a graph.
+//
+// Errors have the types of package pg. After an ArgumentError or a MismatchError the buffer stays
+// usable. After any other it does not, but its group does. An error that a kernel finds is returned
+// once, by Buffer.Err or by a later call, which is still enqueued.
+package ep

@@ -1,0 +1,163 @@
+package ep
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"reflect"
+	"sync/atomic"
+
+	"github.com/mooncake-go/mooncake/internal/cuda"
+	"github.com/mooncake-go/mooncake/internal/fault"
+	"github.com/mooncake-go/mooncake/internal/layout"
+	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
+	"github.com/mooncake-go/mooncake/kernels"
+)
+
+// unsizedBytes is the least that a buffer of 0 bytes gets, to leave room for later, larger calls.
+const unsizedBytes = 64 << 20
+
+var gpuHeadBytes = int(reflect.TypeFor[layout.ExpertWindow]().Size())
+
+// gpuPlane launches a buffer's kernels. It is set up by the first GPU call.
+type gpuPlane struct {
+	flights
+	team *node.Team
+	// host has the boards, on which ranks agree on their GPU memory.
+	host  *hostPlane
+	bytes int
+	// window is nil before the first call and after close.
+	window atomic.Pointer[nvlink.Window]
+
+	side              cuda.Stream
+	order             *cuda.Order
+	dispatch, combine cuda.Kernel
+	blocks            int
+	areas             []*combineWindow
+}
+
+func (g *gpuPlane) admit(ctx context.Context, c *call) error {
+	var needed int
+	if c.kind != refusing {
+		needed = c.shape().bufferBytes(c.topK)
+	}
+	if g.window.Load() == nil {
+		wanted := max(g.bytes, needed)
+		if g.bytes == 0 {
+			wanted = max(wanted, unsizedBytes)
+		}
+		if err := g.open(ctx, c.device, wanted); err != nil {
+			return g.team.Abandon(err)
+		}
+	}
+	switch {
+	case c.kind == refusing:
+		if c.Stream.Device != g.side.Device.Ordinal {
+			c.Stream.Handle = g.side.Handle
+		}
+		return nil
+	case needed > g.bytes:
+		return fault.Argument("the call needs a buffer of %d bytes, and this one has %d", needed, g.bytes)
+	}
+	return g.checkDevice(c.device)
+}
+
+func (g *gpuPlane) checkDevice(device int) error {
+	if own := g.side.Device.Ordinal; device != own {
+		return fault.Argument("the call is on device cuda:%d, but this buffer uses cuda:%d", device, own)
+	}
+	return nil
+}
+
+func (g *gpuPlane) open(ctx context.Context, ordinal, wanted int) error {
+	device, err := cuda.Open(max(ordinal, 0))
+	if err != nil {
+		return err
+	}
+	// Loading a kernel may wait for those that are running, so both come before the window, without
+	// which no peer launches one that waits for this rank.
+	dispatch, err := kernels.Load(device, "dispatch", "dispatch")
+	if err != nil {
+		return err
+	}
+	combine, err := kernels.Load(device, "combine", "combine")
+	if err != nil {
+		return err
+	}
+	g.dispatch, g.combine = dispatch[0], combine[0]
+	if g.bytes, err = g.host.agreeOnBytes(ctx, wanted); err != nil {
+		return err
+	}
+	if g.side, err = device.NewStream(cuda.Urgent); err != nil {
+		return err
+	}
+	if g.order, err = device.NewOrder(); err != nil {
+		return errors.Join(err, g.side.Destroy())
+	}
+	window, err := nvlink.Open(g.team, device, "experts on the GPU", gpuHeadBytes+layout.ExpertSlots*g.slotBytes())
+	if err != nil {
+		g.order.Destroy()
+		return errors.Join(err, g.side.Destroy())
+	}
+	g.window.Store(window)
+	err = window.Map(ctx, g.team.View().Others...)
+	// Two blocks fit on a multiprocessor, so this leaves half of a shared GPU for other work.
+	g.blocks = window.Share()
+	return err
+}
+
+func (g *gpuPlane) slotBytes() int { return aligned(g.bytes / layout.ExpertSlots) }
+
+// takeError returns the buffer's failure, or else a kernel's report, which it returns only once.
+func (g *gpuPlane) takeError() error {
+	window := g.window.Load()
+	if window == nil {
+		return g.team.Err()
+	}
+	words, reported := window.NextReport()
+	if !reported {
+		return window.Err()
+	}
+	switch subject := int(words[1]); words[0] {
+	case layout.ReportExpertCallsDiffer:
+		return callsDiffer(g.team.Rank(), subject, words[2], words[3])
+	case layout.ReportDispatchesDiffer:
+		return dispatchesDiffer(g.team.Rank(), subject, words[2], words[3])
+	case layout.ReportUnknownExpert:
+		return unknownExpert(subject, int64(words[2]), int(words[3]))
+	case layout.ReportOtherExpert:
+		return otherExpert(subject, int64(words[2]), int64(words[3]))
+	default:
+		return otherHandle(subject, int(words[2]))
+	}
+}
+
+func (b *Buffer) drain() error {
+	if b.gpu.window.Load() == nil {
+		return nil
+	}
+	return nvlink.Await(context.Background(), func() (bool, error) {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		return b.gpu.order.Last().Done()
+	})
+}
+
+// close follows the team's end, which has stopped every kernel's wait.
+func (g *gpuPlane) close() error {
+	window := g.window.Swap(nil)
+	if window == nil {
+		return nil
+	}
+	err := nvlink.Await(context.Background(), g.order.Last().Done)
+	if g.order.Captured() {
+		// A replay may be running on any stream.
+		err = cmp.Or(err, g.side.Device.Synchronize())
+	}
+	g.order.Destroy()
+	for _, area := range g.areas {
+		err = errors.Join(err, area.window.Close())
+	}
+	return errors.Join(err, g.side.Destroy(), window.Close())
+}

@@ -1,0 +1,236 @@
+package ep
+
+import (
+	"context"
+	"reflect"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/mooncake-go/mooncake/internal/fault"
+	"github.com/mooncake-go/mooncake/internal/layout"
+	"github.com/mooncake-go/mooncake/internal/memfd"
+	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/transport/shm"
+	"github.com/mooncake-go/mooncake/tensor"
+)
+
+// A host window is a head for each slot, the board, and then areas: the slots, and two for zero copy.
+const (
+	headBytes = 1024
+	boardAt   = layout.ExpertSlots * headBytes
+	areasAt   = 4096
+	// leastAreaBytes is address space. Only the pages that calls touch take memory.
+	leastAreaBytes = 4 << 30
+)
+
+// head is what a rank tells all of its peers about the call in a slot. See layout.Signal.
+type head struct {
+	Stamp             atomic.Uint64
+	signature, detail uint64
+	rowsAt            int
+	_                 [shm.LineBytes - 32]byte
+	Held              atomic.Uint64
+	_                 [shm.LineBytes - 8]byte
+	Released          atomic.Uint64
+	_                 [shm.LineBytes - 8]byte
+	// active has a bit for each rank that takes part in the call.
+	active [layout.MaxRanks / 64]uint64
+	reason [512]byte
+}
+
+func (h *head) includes(rank int) bool { return h.active[rank/64]>>(rank%64)&1 != 0 }
+
+func offsetOf[T any](name string) int {
+	field, _ := reflect.TypeFor[T]().FieldByName(name)
+	return int(field.Offset)
+}
+
+var stampAt, heldAt, releasedAt = offsetOf[head]("Stamp"), offsetOf[head]("Held"), offsetOf[head]("Released")
+
+// hostPlane runs calls on host memory. A rank puts what it gives in its own slot, and its peers
+// read what is theirs from there.
+type hostPlane struct {
+	flights
+	team      *node.Team
+	window    *shm.Window
+	areaBytes int
+	timeout   func() time.Duration
+
+	// These describe the call that is running.
+	slot   int
+	stamp  uint64
+	limit  time.Duration
+	others []int
+
+	// These are kept so that calls allocate nothing.
+	rows    [layout.MaxTopK][]tensor.BF16
+	weights [layout.MaxTopK]float32
+	firsts  [layout.MaxExperts]int32
+}
+
+func openHost(ctx context.Context, team *node.Team, bytes int) (_ *hostPlane, err error) {
+	h := &hostPlane{team: team, areaBytes: max(leastAreaBytes, aligned(bytes)), others: make([]int, 0, team.Size())}
+	h.timeout = func() time.Duration {
+		if h.limit > 0 {
+			return min(h.limit, team.Timeout())
+		}
+		return team.Timeout()
+	}
+	h.window, err = shm.Open(ctx, team, "experts", h.areaAt(layout.ExpertSlots+len(h.lent)))
+	return h, err
+}
+
+func (h *hostPlane) areaAt(area int) int { return areasAt + area*h.areaBytes }
+
+func (h *hostPlane) head(rank int) *head { return memfd.At[head](h.window.Of(rank), h.slot*headBytes) }
+
+func (h *hostPlane) slotOf(rank int) []byte {
+	return h.window.Of(rank)[h.areaAt(h.slot):][:h.areaBytes]
+}
+
+func (h *hostPlane) table(rank int) []int32 {
+	return tensor.Elements[int32](h.slotOf(rank)[:layout.TableBytes])
+}
+
+func (h *hostPlane) fits(bytes int) error {
+	if bytes > h.areaBytes {
+		return fault.Argument("the call needs a buffer of %d bytes, and this one has %d on the host", bytes, h.areaBytes)
+	}
+	return nil
+}
+
+func (h *hostPlane) combineArea(_ context.Context, _ int, shape Shape, area int) (tensor.View, error) {
+	bytes := 2 * shape.Rows() * shape.Hidden
+	if err := h.fits(bytes); err != nil {
+		return tensor.View{}, err
+	}
+	return tensor.OfBytes(h.window.Of(h.team.Rank())[h.areaAt(layout.ExpertSlots+area):][:bytes], tensor.BFloat16), nil
+}
+
+func (h *hostPlane) admit(_ context.Context, c *call) error {
+	switch c.kind {
+	case dispatching:
+		return h.admitDispatch(c)
+	case combining:
+		return h.admitCombine(c)
+	}
+	return nil
+}
+
+func (h *hostPlane) run(ctx context.Context, c *call, number uint64, halves halves) error {
+	h.slot, h.limit = int(number%layout.ExpertSlots), c.Timeout
+	h.stamp = uint64(h.team.View().Attempt)<<layout.AttemptShift | number
+	if halves.sends {
+		if err := h.send(ctx, c, number, halves); err != nil || !halves.receives {
+			return err
+		}
+	} else {
+		h.findOthers(h.head(h.team.Rank()).includes)
+	}
+	var outcome error
+	if c.kind != refusing {
+		if err := h.await(ctx, stampAt, h.stamp); err != nil {
+			return err
+		}
+		outcome = h.agree(c)
+	}
+	h.signal(heldAt)
+	switch {
+	case outcome != nil && c.kind == dispatching:
+		receiveNothing(c)
+	case c.kind == dispatching:
+		h.receiveDispatch(c, number)
+	case c.kind == combining && outcome == nil:
+		h.receiveCombine(c, halves)
+	}
+	h.signal(releasedAt)
+	switch {
+	case outcome != nil || c.kind != combining:
+		return outcome
+	case c.zeroCopy():
+		// The caller may overwrite its rows as soon as the call returns.
+		return h.await(ctx, releasedAt, h.stamp)
+	case len(h.others) > 1:
+		// Two members need no holds: if one is lost, the other has nobody to disagree with.
+		return h.await(ctx, heldAt, h.stamp)
+	}
+	return nil
+}
+
+func (h *hostPlane) send(ctx context.Context, c *call, number uint64, halves halves) error {
+	rank, mask := h.team.Rank(), tensor.Elements[int32](c.Active.Bytes())
+	own := h.head(rank)
+	active := func(member int) bool { return len(mask) == 0 || (mask[member] != 0 && mask[rank] != 0) }
+	if c.kind == refusing && h.sent > 1 {
+		// A refusal has no mask that it can trust, and so keeps that of the call before it.
+		active = memfd.At[head](h.window.Of(rank), (h.slot^1)*headBytes).includes
+	}
+	h.findOthers(active)
+	if number > layout.ExpertSlots {
+		if err := h.await(ctx, releasedAt, h.stamp-layout.ExpertSlots); err != nil {
+			return err
+		}
+	}
+	clear(own.active[:])
+	for _, member := range h.team.View().Members {
+		if active(member) {
+			own.active[member/64] |= 1 << (member % 64)
+		}
+	}
+	own.signature = c.signature()
+	switch c.kind {
+	case dispatching:
+		h.sendDispatch(c)
+	case combining:
+		h.sendCombine(c, halves)
+	default:
+		own.reason[copy(own.reason[:len(own.reason)-1], c.reason.Error())] = 0
+	}
+	h.signal(stampAt)
+	return nil
+}
+
+func (h *hostPlane) findOthers(active func(rank int) bool) {
+	h.others = h.others[:0]
+	for _, other := range h.team.View().Others {
+		if active(other) {
+			h.others = append(h.others, other)
+		}
+	}
+}
+
+func (h *hostPlane) signal(flagAt int) {
+	h.window.Signal(h.team.View().Others, h.slot*headBytes+flagAt, h.stamp)
+}
+
+// await waits for the active peers. A rank that gives up is out of step for good, and leaves the team.
+func (h *hostPlane) await(ctx context.Context, flagAt int, stamp uint64) error {
+	if err := h.window.Await(ctx, h.others, h.slot*headBytes+flagAt, stamp, h.timeout); err != nil {
+		return h.team.Abandon(err)
+	}
+	return nil
+}
+
+func (h *hostPlane) agree(c *call) error {
+	rank := h.team.Rank()
+	own := h.head(rank)
+	for _, other := range h.others {
+		switch theirs := h.head(other); {
+		case theirs.Stamp.Load() != h.stamp || !theirs.includes(rank):
+			return &fault.MismatchError{Ranks: [2]int{rank, other}, Calls: [2]string{
+				describe(own.signature), "left it out of its active ranks",
+			}}
+		case theirs.signature != own.signature:
+			err := callsDiffer(rank, other, own.signature, theirs.signature)
+			if theirs.signature == 0 {
+				err.Calls[1] += " (" + unix.ByteSliceToString(theirs.reason[:]) + ")"
+			}
+			return err
+		case c.kind == combining && theirs.detail != own.detail:
+			return dispatchesDiffer(rank, other, own.detail, theirs.detail)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,82 @@
+package ep
+
+import (
+	"github.com/mooncake-go/mooncake/internal/layout"
+	"github.com/mooncake-go/mooncake/internal/reduce"
+	"github.com/mooncake-go/mooncake/tensor"
+)
+
+func unpack(rows int64) (first, count int) { return int(uint32(rows >> 32)), int(uint32(rows)) }
+
+func (h *hostPlane) admitCombine(c *call) error {
+	s, handle := c.shape(), &c.received.Handle
+	if r := handle.receipt(); r.Call == 0 || r.Shape != s.signature() || int(r.Tokens) != c.tokens || int(r.TopK) != c.topK {
+		return otherHandle(c.tokens, c.topK)
+	}
+	for choice, id := range tensor.Elements[int64](c.ids.Bytes()) {
+		if dispatched := int64(routeAt(handle.Routes.Bytes()[receiptBytes:], choice).Expert); id != -1 && id != dispatched {
+			return otherExpert(choice/c.topK, id, dispatched)
+		}
+	}
+	var staged int
+	for _, rows := range tensor.Elements[int64](handle.Ranges.Bytes()) {
+		first, count := unpack(rows)
+		if first+count > h.team.Size()*s.MaxTokens {
+			return otherHandle(c.tokens, c.topK)
+		}
+		staged += count
+	}
+	return h.fits(layout.TableBytes + staged*2*s.Hidden)
+}
+
+// readsOwnRowsInPlace is false when the caller may overwrite x between the halves.
+func (c *call) readsOwnRowsInPlace(h halves) bool { return !c.zeroCopy() && h.sends && h.receives }
+
+// sendCombine fills the table with the first row of each expert and owner, and stages the rows that
+// cannot be read in place.
+func (h *hostPlane) sendCombine(c *call, halves halves) {
+	rank, size, s := h.team.Rank(), h.team.Size(), c.shape()
+	own, table, rowBytes := h.head(rank), h.table(rank), 2*s.Hidden
+	own.detail, own.rowsAt = c.received.Handle.receipt().Call, h.areaAt(h.slot)+layout.TableBytes
+	if c.zeroCopy() {
+		own.rowsAt = h.areaAt(layout.ExpertSlots + c.area)
+	}
+	staged := 0
+	for i, rows := range tensor.Elements[int64](c.received.Handle.Ranges.Bytes()) {
+		first, count := unpack(rows)
+		first += i / size * size * s.MaxTokens
+		if owner := i % size; c.zeroCopy() || (owner == rank && c.readsOwnRowsInPlace(halves)) {
+			table[i] = int32(first)
+		} else if own.includes(owner) {
+			table[i] = int32(staged)
+			copy(h.window.Of(rank)[own.rowsAt+staged*rowBytes:], c.x.Bytes()[first*rowBytes:][:count*rowBytes])
+			staged += count
+		}
+	}
+}
+
+func (h *hostPlane) receiveCombine(c *call, halves halves) {
+	rank, size, s := h.team.Rank(), h.team.Size(), c.shape()
+	own, local, routes := h.head(rank), s.Experts/size, c.received.Handle.Routes.Bytes()[receiptBytes:]
+	ids, weights := tensor.Elements[int64](c.ids.Bytes()), tensor.Elements[float32](c.weights.Bytes())
+	sums := tensor.Elements[tensor.BF16](c.sum.Bytes())
+	for token := range c.tokens {
+		terms := 0
+		for choice := token * c.topK; choice < (token+1)*c.topK; choice++ {
+			route := routeAt(routes, choice)
+			holder := int(route.Expert) / local
+			if ids[choice] < 0 || route.Position < 0 || !own.includes(holder) {
+				continue
+			}
+			rows := h.window.Of(holder)[h.head(holder).rowsAt:]
+			if holder == rank && c.readsOwnRowsInPlace(halves) {
+				rows = c.x.Bytes()
+			}
+			row := int(h.table(holder)[int(route.Expert)%local*size+rank] + route.Position)
+			h.rows[terms], h.weights[terms] = tensor.Elements[tensor.BF16](rows)[row*s.Hidden:][:s.Hidden], weights[choice]
+			terms++
+		}
+		reduce.WeightedSum(sums[token*s.Hidden:][:s.Hidden], h.rows[:terms], h.weights[:terms])
+	}
+	clear(h.rows[:c.topK])
+}

@@ -1,0 +1,117 @@
+package ep
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/mooncake-go/mooncake/internal/layout"
+	"github.com/mooncake-go/mooncake/internal/memfd"
+	"github.com/mooncake-go/mooncake/internal/reduce"
+	"github.com/mooncake-go/mooncake/tensor"
+)
+
+func (h *Handle) receipt() *layout.Receipt { return memfd.At[layout.Receipt](h.Routes.Bytes(), 0) }
+
+func routeAt(routes []byte, choice int) *layout.Route {
+	return memfd.At[layout.Route](routes, choice*routeBytes)
+}
+
+func (h *hostPlane) admitDispatch(c *call) error {
+	s := c.shape()
+	var err error
+	for choice, id := range tensor.Elements[int64](c.ids.Bytes()) {
+		if id < -1 || id >= int64(s.Experts) {
+			err = unknownExpert(choice/c.topK, id, s.Experts)
+			break
+		}
+	}
+	if err = cmp.Or(err, h.fits(s.dispatchBytes())); err != nil {
+		receiveNothing(c)
+	}
+	return err
+}
+
+// receiveNothing leaves the outputs of a failed dispatch safe for code that has not seen its error.
+func receiveNothing(c *call) {
+	clear(c.received.Counts.Bytes())
+	clear(c.received.Handle.Ranges.Bytes())
+	*c.received.Handle.receipt() = layout.Receipt{}
+}
+
+func (h *hostPlane) sendDispatch(c *call) {
+	rank, s := h.team.Rank(), c.shape()
+	own, slot, counts := h.head(rank), h.slotOf(rank), h.table(rank)[:s.Experts]
+	own.detail = uint64(c.tokens)<<32 | uint64(c.topK)
+	clear(counts)
+	routes, local := slot[layout.TableBytes:][:c.tokens*c.topK*routeBytes], s.Experts/h.team.Size()
+	for token := range c.tokens {
+		ids := tensor.Elements[int64](c.ids.Bytes())[token*c.topK:][:c.topK]
+		for k, id := range ids {
+			route := layout.Route{Position: -1, Expert: int16(id), First: int16(slices.Index(ids, id))}
+			if id >= 0 && own.includes(int(id)/local) {
+				if int(route.First) == k {
+					counts[id]++
+				}
+				route.Position = counts[id] - 1
+			}
+			*routeAt(routes, token*c.topK+k) = route
+		}
+	}
+	copy(c.received.Handle.Routes.Bytes()[receiptBytes:], routes)
+	if !c.variant {
+		copy(slot[s.rowsAt():], c.x.Bytes())
+		return
+	}
+	reduce.QuantizeE4M3(tensor.Elements[tensor.E4M3](slot[s.rowsAt():]), tensor.Elements[float32](slot[s.scalesAt():]),
+		tensor.Elements[tensor.BF16](c.x.Bytes()))
+}
+
+func (h *hostPlane) receiveDispatch(c *call, number uint64) {
+	rank, size, s, out := h.team.Rank(), h.team.Size(), c.shape(), &c.received
+	own, local := h.head(rank), s.Experts/size
+	counts, ranges := tensor.Elements[int32](out.Counts.Bytes()), tensor.Elements[int64](out.Handle.Ranges.Bytes())
+	clear(counts)
+	for source := range size {
+		for expert := range local {
+			var count int32
+			if own.includes(source) {
+				count = h.table(source)[rank*local+expert]
+			}
+			h.firsts[expert] = counts[expert]
+			ranges[expert*size+source] = int64(counts[expert])<<32 | int64(count)
+			counts[expert] += count
+		}
+		if own.includes(source) {
+			h.expand(c, source)
+		}
+	}
+	*out.Handle.receipt() = layout.Receipt{Call: number, Shape: s.signature(), Tokens: int32(c.tokens), TopK: int32(c.topK)}
+}
+
+// expand copies a source's tokens to the rows of each local expert that they picked.
+func (h *hostPlane) expand(c *call, source int) {
+	s, out := c.shape(), &c.received
+	local, capacity := s.Experts/h.team.Size(), h.team.Size()*s.MaxTokens
+	slot, detail := h.slotOf(source), h.head(source).detail
+	tokens, topK := int(detail>>32), int(uint32(detail))
+	rowBytes, groups := s.Hidden*out.X.DType().Size(), s.scalesPerRow()
+	rows, scales := slot[s.rowsAt():], tensor.Elements[float32](slot[s.scalesAt():])
+	sources, outScales := tensor.Elements[int32](out.Handle.Sources.Bytes()), tensor.Elements[float32](out.Scales.Bytes())
+	for token := range tokens {
+		for k := range topK {
+			route := routeAt(slot[layout.TableBytes:], token*topK+k)
+			expert := int(route.Expert) - h.team.Rank()*local
+			if expert < 0 || expert >= local || int(route.First) != k {
+				continue
+			}
+			row := int(h.firsts[expert] + route.Position)
+			sources[expert*capacity+row] = int32(token)
+			copy(out.X.Bytes()[(expert*capacity+row)*rowBytes:], rows[token*rowBytes:][:rowBytes])
+			if c.variant {
+				for group, scale := range scales[token*groups:][:groups] {
+					outScales[(expert*groups+group)*capacity+row] = scale
+				}
+			}
+		}
+	}
+}

@@ -1,0 +1,142 @@
+package layout
+
+const (
+	// MaxExperts and MaxTopK are the capacities of the tables that a dispatch fills.
+	MaxExperts = 4096
+	MaxTopK    = 64
+	// ExpertThreads is the size of a block of the dispatch and combine kernels.
+	ExpertThreads = 512
+	// ExpertSlots is how many calls a buffer can have in flight. Call n uses slot n % ExpertSlots.
+	ExpertSlots = 2
+	// TableBytes at the start of a slot hold an int32 for each expert.
+	TableBytes = 4 * MaxExperts
+	// MaxCombineWindows is how many sizes of zero-copy memory a buffer can have on a GPU.
+	MaxCombineWindows = 8
+	// ReturnRankBits is the width of the rank in Return.Place.
+	ReturnRankBits = 10
+)
+
+// What the report of a dispatch or combine kernel is about.
+const (
+	ReportExpertCallsDiffer = iota + 1
+	ReportDispatchesDiffer
+	ReportUnknownExpert
+	ReportOtherExpert
+	ReportOtherHandle
+)
+
+// Route says where one of a token's choices went.
+type Route struct {
+	// Position is the token's place among those that its rank sent to the expert, or -1 if it was not sent.
+	Position int32
+	// Expert is -1 for no choice.
+	Expert int16
+	// First is the token's first choice of the same expert. Only that one makes a row.
+	First int16
+}
+
+// Return says where one of an expert's rows goes back to.
+type Return struct {
+	// Row counts through all local experts.
+	Row uint32
+	// Place is the row in the owner's slot, above the owner's rank.
+	Place uint32
+}
+
+// Receipt begins the routes of a handle. A Route for each of the most choices follows, and then
+// on a GPU a Return for each row that was received.
+type Receipt struct {
+	// Call is the number of the dispatch, or 0 if it failed.
+	Call uint64
+	// Shape is the part of the dispatch's signature that a combine shares.
+	Shape        uint64
+	Tokens, TopK int32
+	Rows         int32
+	_            int32
+}
+
+// Signal is what one peer tells a rank about the call in one slot. Stamp, Held and Released hold a
+// call's attempt and number.
+type Signal struct {
+	// Stamp says that the peer's data is in place, and is written after the next three words.
+	Stamp uint64
+	// Signature is 0 if the peer refused the call.
+	Signature uint64
+	// Detail is a dispatch's tokens above its top-k, or the Receipt.Call of a combine.
+	Detail uint64
+	// RowsAt is where the rows of a zero-copy combine are.
+	RowsAt uint64
+	// Held says that the peer has every term of its sums. Released says that it has finished the call.
+	Held, Released uint64
+	_              [2]uint64
+}
+
+// ExpertWindow begins a buffer's GPU window. The slots follow.
+type ExpertWindow struct {
+	// Calls counts the calls that were sent.
+	Calls uint64
+	// BlocksSent and BlocksEnded count within a launch, and are 0 between launches.
+	BlocksSent, BlocksEnded uint32
+	_                       [112]byte
+	Signals                 [ExpertSlots][MaxRanks]Signal
+}
+
+// ExpertArgs is what the launches of both kernels need.
+type ExpertArgs struct {
+	Link   Ptr[Link]
+	Window Ptr[ExpertWindow]
+	// Active may be null.
+	Active Ptr[int32]
+	Ids    Ptr[int64]
+	Ranges Ptr[int64]
+
+	Receipt Ptr[Receipt]
+	Routes  Ptr[Route]
+	Returns Ptr[Return]
+
+	// Signature is 0 for a call that was refused, which has no tensors.
+	Signature, Shape      uint64
+	SlotBytes, LimitNanos uint64
+
+	Rank, Size                               int32
+	Tokens, TopK, Hidden, Experts, MaxTokens int32
+	// Later is how many calls were sent after this one, in a launch that only receives.
+	Later           int32
+	Sends, Receives bool
+}
+
+// DispatchArgs is one launch of the dispatch kernel.
+type DispatchArgs struct {
+	Call    ExpertArgs
+	X, Recv Ptr[byte]
+	// Scales is null without fp8.
+	Scales          Ptr[float32]
+	Counts, Sources Ptr[int32]
+	// ScalesAt and RowsAt are offsets in a slot, whose routes follow its table.
+	ScalesAt, RowsAt uint64
+}
+
+// CombineArgs is one launch of the combine kernel.
+type CombineArgs struct {
+	Call    ExpertArgs
+	X, Out  Ptr[byte]
+	Weights Ptr[float32]
+	// Mapped is null without zero copy. With it, X is at RowsAt in this rank's window on that link.
+	Mapped Ptr[Link]
+	RowsAt uint64
+}
+
+// Experts is the section of the dispatch and combine kernels.
+var Experts = Section{
+	Constants: []Constant{
+		{"MaxExperts", MaxExperts}, {"MaxTopK", MaxTopK}, {"ExpertThreads", ExpertThreads}, {"ExpertSlots", ExpertSlots},
+		{"TableBytes", TableBytes}, {"ReturnRankBits", ReturnRankBits}, {"AttemptShift", AttemptShift},
+		{"ReportExpertCallsDiffer", ReportExpertCallsDiffer}, {"ReportDispatchesDiffer", ReportDispatchesDiffer},
+		{"ReportUnknownExpert", ReportUnknownExpert}, {"ReportOtherExpert", ReportOtherExpert},
+		{"ReportOtherHandle", ReportOtherHandle},
+	},
+	Structs: []any{
+		(*Route)(nil), (*Return)(nil), (*Receipt)(nil), (*Signal)(nil), (*ExpertWindow)(nil),
+		(*ExpertArgs)(nil), (*DispatchArgs)(nil), (*CombineArgs)(nil),
+	},
+}

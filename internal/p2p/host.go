@@ -256,7 +256,7 @@ func (r *Request) Wait(ctx context.Context) error {
 	h.waiters++
 	began := time.Now()
 	err := h.drive(r.finished, func() error {
-		if timeout := h.team.Timeout(); time.Since(began) > timeout {
+		if timeout := task.Timeout(ctx, h.team.Timeout()); time.Since(began) > timeout {
 			r.timeOut(timeout)
 		}
 		return ctx.Err()

@@ -7,6 +7,7 @@ import (
 
 	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/memfd"
+	"github.com/mooncake-go/mooncake/internal/task"
 )
 
 // AnyRank is whom a waiter names when any peer's signal may end its wait.
@@ -70,7 +71,7 @@ func (w *Window) Await(ctx context.Context, peers []int, offset int, value uint6
 			if !w.Pause(&backoff, peer) || flag.Load() >= value {
 				continue
 			}
-			if err := w.hopeless(ctx, peers[i:], offset, value, &backoff, timeout()); err != nil {
+			if err := w.hopeless(ctx, peers[i:], offset, value, &backoff, task.Timeout(ctx, timeout())); err != nil {
 				return err
 			}
 		}

@@ -1,0 +1,21 @@
+package task
+
+import (
+	"context"
+	"time"
+)
+
+type timeoutKey struct{}
+
+// WithTimeout returns a context whose waits for a live rank last this long, whatever their group's timeout.
+func WithTimeout(ctx context.Context, timeout time.Duration) context.Context {
+	return context.WithValue(ctx, timeoutKey{}, timeout)
+}
+
+// Timeout returns what WithTimeout put in ctx, or else usual.
+func Timeout(ctx context.Context, usual time.Duration) time.Duration {
+	if timeout, ok := ctx.Value(timeoutKey{}).(time.Duration); ok {
+		return timeout
+	}
+	return usual
+}

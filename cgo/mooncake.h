@@ -1,0 +1,204 @@
+// The C interface of libmooncake_go.so. It only passes arguments: the Go packages make every
+// decision, and their documentation says what each call does.
+#ifndef MOONCAKE_H_
+#define MOONCAKE_H_
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// ---- Basics
+
+// A Go object. It lives until mooncake_release.
+typedef uintptr_t mooncake_handle;
+
+typedef enum {
+  MOONCAKE_OK,
+  MOONCAKE_BAD_ARGUMENT,
+  MOONCAKE_TIMED_OUT,
+  MOONCAKE_FAILED,
+} mooncake_code;
+
+// Unless the code is MOONCAKE_OK, the receiver frees the message with free().
+typedef struct {
+  mooncake_code code;
+  char* message;
+} mooncake_status;
+
+// In the order of tensor.DType.
+typedef enum {
+  MOONCAKE_BOOL,
+  MOONCAKE_INT8,
+  MOONCAKE_UINT8,
+  MOONCAKE_INT16,
+  MOONCAKE_UINT16,
+  MOONCAKE_INT32,
+  MOONCAKE_UINT32,
+  MOONCAKE_INT64,
+  MOONCAKE_UINT64,
+  MOONCAKE_FLOAT16,
+  MOONCAKE_BFLOAT16,
+  MOONCAKE_FLOAT32,
+  MOONCAKE_FLOAT64,
+  MOONCAKE_COMPLEX64,
+  MOONCAKE_COMPLEX128,
+  MOONCAKE_FLOAT8_E4M3,
+  MOONCAKE_FLOAT8_E5M2,
+  MOONCAKE_OPAQUE,
+} mooncake_dtype;
+
+// A device is a GPU's ordinal or MOONCAKE_HOST. A negative timeout means the group's.
+enum { MOONCAKE_HOST = -1, MOONCAKE_ANY_SOURCE = -1, MOONCAKE_GROUP_TIMEOUT = -1 };
+
+typedef struct {
+  void* data;
+  int64_t length;
+  int32_t device;
+  mooncake_dtype dtype;
+} mooncake_view;
+
+typedef struct {
+  int32_t device;
+  uintptr_t handle;
+} mooncake_stream;
+
+// A long wait asks this now and then, on its caller's thread, and gives up if it returns true.
+typedef bool (*mooncake_interrupted)(void);
+
+// Comes before any other call.
+void mooncake_configure(char* kernel_dir, mooncake_interrupted interrupted);
+void mooncake_release(mooncake_handle handle);
+
+// ---- Nodes and groups
+
+// Called only on the thread that makes a group. Each function returns false if it failed.
+typedef struct {
+  void* self;
+  bool (*set)(void* self, char* key, void* value, int64_t bytes);
+  // Does not wait. It leaves *value null if there is none; the value lasts until the next call.
+  bool (*peek)(void* self, char* key, void** value, int64_t* bytes);
+} mooncake_store;
+
+typedef struct {
+  char* name;
+  int64_t* ranks;
+  int64_t size;
+  int64_t timeout_ms;
+  mooncake_store store;
+} mooncake_group_config;
+
+mooncake_status mooncake_node_open(int64_t rank, mooncake_handle* node);
+void mooncake_node_close(mooncake_handle node);
+mooncake_status mooncake_group_open(mooncake_handle node, mooncake_group_config* config,
+                                    mooncake_handle* group);
+mooncake_status mooncake_group_set_timeout(mooncake_handle group, int64_t timeout_ms);
+void mooncake_group_abort(mooncake_handle group);
+mooncake_status mooncake_group_shutdown(mooncake_handle group, int64_t grace_ms);
+
+// ---- Collectives
+
+typedef enum {
+  MOONCAKE_REFUSE,
+  MOONCAKE_SYNCHRONIZE,
+  MOONCAKE_BARRIER,
+  MOONCAKE_ALL_REDUCE,
+  MOONCAKE_ALL_REDUCE_SPARSE,
+  MOONCAKE_REDUCE,
+  MOONCAKE_BROADCAST,
+  MOONCAKE_ALL_GATHER,
+  MOONCAKE_ALL_GATHER_LIST,
+  MOONCAKE_GATHER,
+  MOONCAKE_GATHER_LIST,
+  MOONCAKE_SCATTER_LIST,
+  MOONCAKE_REDUCE_SCATTER,
+  MOONCAKE_REDUCE_SCATTER_LIST,
+  MOONCAKE_ALL_TO_ALL,
+  MOONCAKE_ALL_TO_ALL_LIST,
+  // These two are for mooncake_post.
+  MOONCAKE_SEND,
+  MOONCAKE_RECV,
+} mooncake_kind;
+
+typedef enum {
+  MOONCAKE_SUM,
+  MOONCAKE_PRODUCT,
+  MOONCAKE_MIN,
+  MOONCAKE_MAX,
+  MOONCAKE_AVG,
+  MOONCAKE_AND,
+  MOONCAKE_OR,
+  MOONCAKE_XOR,
+  MOONCAKE_PREMUL_SUM,
+  MOONCAKE_PREMUL_SUM_AT,
+} mooncake_op;
+
+// Entries of a batch's views or numbers.
+typedef struct {
+  int64_t first, count;
+} mooncake_range;
+
+// The input or output of a call. The calls that work in place have only an input.
+typedef struct {
+  mooncake_range views;
+  // For MOONCAKE_ALL_TO_ALL: the arguments of pg.Split.
+  int64_t rows;
+  mooncake_range splits;
+} mooncake_side;
+
+// The input of a sparse call is its indices and its values, as in pg.Sparse. The call replaces
+// count, and sets the sum's indices and values, which the caller frees with free().
+typedef struct {
+  mooncake_range shape;
+  int64_t dims, count;
+  void *sum_indices, *sum_values;
+} mooncake_sparse;
+
+typedef struct {
+  mooncake_kind kind;
+  mooncake_op op;
+  double factor;
+  mooncake_view factor_at;
+  int64_t root;
+  mooncake_side input, output;
+  mooncake_sparse sparse;
+  // The reason, for MOONCAKE_REFUSE.
+  char* refusal;
+} mooncake_call;
+
+// All calls are made, so that ranks stay in step, and the first error is returned.
+typedef struct {
+  mooncake_stream stream;
+  int64_t timeout_ms;
+  mooncake_call* calls;
+  int64_t call_count;
+  mooncake_view* views;
+  int64_t* numbers;
+} mooncake_batch;
+
+mooncake_status mooncake_run(mooncake_handle group, mooncake_batch* batch);
+// What the batch points to must stay in place until the work has finished.
+mooncake_handle mooncake_start(mooncake_handle group, mooncake_batch* batch);
+// Starts the batch's one call as a send or a receive. If that call is a refusal, there is no work.
+mooncake_handle mooncake_post(mooncake_handle group, mooncake_batch* batch, mooncake_kind kind,
+                              int64_t peer, int64_t tag);
+
+// ---- Work
+
+// If these set *finished the status is the work's own. Otherwise it is that of the wait.
+mooncake_status mooncake_work_test(mooncake_handle work, bool* finished);
+mooncake_status mooncake_work_wait(mooncake_handle work, int64_t timeout_ms, bool* finished);
+mooncake_status mooncake_work_join(mooncake_handle work, mooncake_stream stream);
+int64_t mooncake_work_source(mooncake_handle work);
+
+// Called once, on any thread. It must not block or call this library.
+typedef void (*mooncake_listener)(uintptr_t token);
+void mooncake_work_notify(mooncake_handle work, mooncake_listener listener, uintptr_t token);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif  // MOONCAKE_H_

@@ -1,0 +1,94 @@
+package main
+
+// #include "mooncake.h"
+import "C"
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/mooncake-go/mooncake/pg"
+	"github.com/mooncake-go/mooncake/tensor"
+)
+
+type work struct {
+	*pg.Work
+	// cancel is set for work that must end with an interrupted wait. A receive that stayed posted
+	// would take the message of a later one.
+	cancel context.CancelFunc
+}
+
+func (w *work) wait(ctx context.Context) error {
+	err := w.Wait(ctx)
+	if errors.Is(err, errInterrupted) && w.cancel != nil {
+		w.cancel()
+		return w.Wait(context.Background())
+	}
+	return err
+}
+
+//export mooncake_post
+func mooncake_post(group C.mooncake_handle, b *C.mooncake_batch, kind C.mooncake_kind, peer, tag C.int64_t) C.mooncake_handle {
+	g, ctx, w := groupOn(group, b.stream), caller, &work{}
+	if b.calls.kind == C.MOONCAKE_REFUSE {
+		refuse := g.RefuseRecv
+		if kind == C.MOONCAKE_SEND {
+			refuse = g.RefuseSend
+		}
+		_ = refuse(ctx, int(peer), int(tag), refusalOf(b.calls))
+		return 0
+	}
+	if b.stream.device == tensor.Host {
+		ctx, w.cancel = context.WithCancel(context.Background())
+	}
+	if data := (*batch)(b).one(&b.calls.input); kind == C.MOONCAKE_SEND {
+		w.Work = pg.ISend(ctx, g, data, int(peer), int(tag))
+	} else {
+		w.Work = pg.IRecv(ctx, g, data, int(peer), int(tag))
+	}
+	return newHandle(w)
+}
+
+//export mooncake_work_test
+func mooncake_work_test(handle C.mooncake_handle, finished *C.bool) C.mooncake_status {
+	done, err := objectOf[work](handle).Test()
+	*finished = C.bool(done)
+	return statusOf(err)
+}
+
+//export mooncake_work_wait
+func mooncake_work_wait(handle C.mooncake_handle, timeoutMS C.int64_t, finished *C.bool) C.mooncake_status {
+	w := objectOf[work](handle)
+	ctx, cancel := callerWithin(timeoutMS)
+	defer cancel()
+	if timeoutMS >= 0 {
+		// The deadline comes first, and leaves a transfer posted, however short the group's timeout is.
+		ctx = pg.WithTimeout(ctx, milliseconds(timeoutMS)+time.Minute)
+	}
+	err := w.wait(ctx)
+	done, own := w.Test()
+	if *finished = C.bool(done); done {
+		return statusOf(own)
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = fmt.Errorf("mooncake: timed out: the wait's timeout of %s has passed, and the work goes on", milliseconds(timeoutMS))
+	}
+	return statusOf(err)
+}
+
+//export mooncake_work_join
+func mooncake_work_join(handle C.mooncake_handle, stream C.mooncake_stream) C.mooncake_status {
+	return statusOf(objectOf[work](handle).Join(caller, streamOf(stream)))
+}
+
+//export mooncake_work_source
+func mooncake_work_source(handle C.mooncake_handle) C.int64_t {
+	return C.int64_t(objectOf[work](handle).Source())
+}
+
+//export mooncake_work_notify
+func mooncake_work_notify(handle C.mooncake_handle, listener C.mooncake_listener, token C.uintptr_t) {
+	objectOf[work](handle).Notify(func(error) { tell(listener, token) })
+}

@@ -1,0 +1,1 @@
+"""Collective communication and expert parallelism. Import `mooncake.pg` for the PyTorch backends."""

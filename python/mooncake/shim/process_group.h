@@ -1,0 +1,56 @@
+// What torch.distributed gets as a group. The operations are all in its one Backend.
+#pragma once
+
+#include "backend.h"
+
+namespace mooncake {
+
+class ProcessGroup : public c10d::ProcessGroup {
+ public:
+  ProcessGroup(c10::intrusive_ptr<c10d::Store> store, const c10::intrusive_ptr<Backend>& backend)
+      : c10d::ProcessGroup(std::move(store), backend->getRank(), backend->getSize()) {
+    setDefaultBackend(CUSTOM);
+    setBackend(backend->on_gpu() ? at::kCUDA : at::kCPU, CUSTOM, backend);
+    // Tensors on the other device reach the backend too, whose refusal tells the peers.
+    deviceTypeToBackend_[backend->on_gpu() ? at::kCPU : at::kCUDA] = backend;
+  }
+
+  const std::string getBackendName() const override {
+    return getDefaultBackend()->getBackendName();
+  }
+
+  uint64_t getSequenceNumberForGroup() override {
+    return getDefaultBackend()->getSequenceNumberForGroup();
+  }
+
+  // PyTorch picks the backend by allocating a tensor, which would make a context on GPU 0.
+  WorkPtr barrier(const c10d::BarrierOptions& options) override {
+    c10d::BarrierOptions on_host = options;
+    on_host.device = at::kCPU;
+    return c10d::ProcessGroup::barrier(on_host);
+  }
+};
+
+inline void BindProcessGroup(py::module_& module) {
+  py::class_<Node, std::shared_ptr<Node>>(module, "Node").def(py::init<int64_t>(), py::arg("rank"));
+  module.def(
+      "new_process_group",
+      [](const std::shared_ptr<Node>& node, bool owns_node, const std::string& backend, bool on_gpu,
+         const std::string& name, const std::vector<int64_t>& ranks, int rank,
+         const c10::intrusive_ptr<c10d::Store>& store,
+         milliseconds timeout) -> c10::intrusive_ptr<c10d::ProcessGroup> {
+        GroupSettings settings{backend,
+                               on_gpu,
+                               rank,
+                               static_cast<int>(ranks.size()),
+                               timeout,
+                               Group::Open(*node, name, ranks, *store, timeout),
+                               owns_node ? node : nullptr};
+        return c10::make_intrusive<ProcessGroup>(store,
+                                                 c10::make_intrusive<Backend>(std::move(settings)));
+      },
+      py::kw_only(), py::arg("node"), py::arg("owns_node"), py::arg("backend"), py::arg("on_gpu"),
+      py::arg("name"), py::arg("ranks"), py::arg("rank"), py::arg("store"), py::arg("timeout"));
+}
+
+}  // namespace mooncake

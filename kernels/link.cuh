@@ -5,8 +5,11 @@
 #include "ptx.cuh"
 
 // Ends every wait on the link, now and in later launches, and tells the host why.
-static __device__ void break_link(Link* link, int reason, int peer) {
-  if (atomicExch(&link->broken, 1) == 0) store_relaxed(&link->status->failure, peer << 8 | reason);
+static __device__ void break_link(Link* link, int reason, int peer, uint64_t limit_nanos = 0) {
+  if (atomicExch(&link->broken, 1) != 0) return;
+  store_relaxed(&link->status->limit_nanos, limit_nanos);
+  __threadfence_system();
+  store_relaxed(&link->status->failure, peer << 8 | reason);
 }
 
 // Spins until ready() is true. Returns false, with the link broken, if `peer` is gone or late, or
@@ -31,7 +34,7 @@ __device__ __forceinline__ bool await(Link* link, int peer, Ready ready, uint64_
     // What the peer signalled before it left still counts.
     __threadfence_system();
     if (ready()) break;
-    break_link(link, reason, peer);
+    break_link(link, reason, peer, limit_nanos);
     return false;
   }
   return true;

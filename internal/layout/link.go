@@ -39,7 +39,9 @@ type Status struct {
 
 	// Kernels write these. Failure is a reason in its low byte, under the rank that was waited for.
 	Failure atomic.Uint32
-	Reports [MaxReports]Report
+	// LimitNanos is the failed wait's own limit, or 0 if it had none.
+	LimitNanos atomic.Uint64
+	Reports    [MaxReports]Report
 }
 
 // Report tells the host of a call that failed without breaking the link.

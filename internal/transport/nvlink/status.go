@@ -25,16 +25,20 @@ func (w *Window) tellKernels() {
 // Err returns the team's error, after abandoning the team if a kernel has given up a wait.
 func (w *Window) Err() error {
 	var failure uint32
+	after := w.team.Timeout()
 	w.mu.Lock()
 	if w.status != nil {
 		failure = w.status.Failure.Load()
+		if limit := time.Duration(w.status.LimitNanos.Load()); limit > 0 {
+			after = min(after, limit)
+		}
 	}
 	w.mu.Unlock()
 	switch peer := int(failure >> 8); failure & 0xff {
 	case layout.FailedLost:
 		return w.team.Abandon(w.team.Absent(peer))
 	case layout.FailedTimeout:
-		return w.team.Abandon(&fault.TimeoutError{Ranks: []int{peer}, After: w.team.Timeout()})
+		return w.team.Abandon(&fault.TimeoutError{Ranks: []int{peer}, After: after})
 	}
 	return w.team.Err()
 }

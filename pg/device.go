@@ -101,20 +101,23 @@ func (d *devicePlane) refuse(ctx context.Context, stream gpu.Stream) {
 	_ = d.collective(ctx, stream, &c)
 }
 
-func (d *devicePlane) transfer(ctx context.Context, stream gpu.Stream, m p2p.Message) (*nvlink.Launch, error) {
+func (d *devicePlane) transfer(ctx context.Context, stream gpu.Stream, m p2p.Message, willJoin bool) (*p2p.Transfer, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	s, refusal := d.attach(stream)
 	if s.Device == nil {
 		return nil, refusal
 	}
-	m.Refused = m.Refused || refusal != nil
-	launch, err := d.transfers.Launch(ctx, d.window.Load(), s, m)
-	if err == nil && m.Refused && launch.Captured() {
-		// Nothing else will join a refusal, and a capture cannot end until something has.
-		err = launch.Join(ctx, s)
+	if err := d.window.Load().Map(ctx, m.Peer); err != nil {
+		return nil, err
 	}
-	return launch, cmp.Or(refusal, err)
+	m.Refused = m.Refused || refusal != nil
+	transfer, err := d.transfers.Post(d.window.Load(), s, m, willJoin && !m.Refused)
+	if err == nil && m.Refused && transfer.Captured() {
+		// Nothing else will join a refusal, and a graph must.
+		err = transfer.Join(ctx, s)
+	}
+	return transfer, cmp.Or(refusal, err)
 }
 
 // fork runs calls with the group's own stream, after the work that stream has now.
@@ -175,7 +178,7 @@ func (d *devicePlane) close() error {
 		return nil
 	}
 	err := nvlink.Await(context.Background(), d.order.Last().Done)
-	if d.order.Captured() || d.transfers.Captured() {
+	if d.order.Captured() {
 		// A replay may be running on any stream.
 		err = errors.Join(err, d.side.Device.Synchronize())
 	}

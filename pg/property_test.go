@@ -205,13 +205,13 @@ func requireBytes(t *testing.T, want, got []byte, about any) {
 }
 
 // randomCalls makes calls on the world and on a subgroup whose ranks are shuffled.
-func randomCalls(device, calls, mostBytes int) func(r *ranktest.Rank) {
+func randomCalls(device, calls, mostBytes int, subgroups bool) func(r *ranktest.Rank) {
 	return func(r *ranktest.Rank) {
 		m, size := r.Memory(device, 4*mostBytes+1<<20), r.World.Size()
 		random := rand.New(rand.NewPCG(uint64(size), uint64(calls)))
 		members := random.Perm(size)[:1+random.IntN(size)]
 		var subgroup *pg.Group
-		if slices.Contains(members, r.World.Rank()) {
+		if subgroups && slices.Contains(members, r.World.Rank()) {
 			var err error
 			subgroup, err = r.World.NewGroup(r.Ctx, "some", members)
 			require.NoError(r.T, err)
@@ -237,7 +237,8 @@ func TestRandomCallsMatchTheOracle(t *testing.T) {
 		}
 		for size := 1; size <= 8; size++ {
 			t.Run(fmt.Sprint(size, "-ranks"), func(t *testing.T) {
-				ranktest.Goroutines(t, size, randomCalls(device, calls/(1+size/4), mostBytes))
+				// A process has too few hardware queues for the streams of many ranks in two groups.
+				ranktest.Goroutines(t, size, randomCalls(device, calls/(1+size/4), mostBytes, device == tensor.Host || size <= 4))
 			})
 		}
 	})
@@ -247,7 +248,7 @@ func TestRandomCallsMatchTheOracleAcrossProcesses(t *testing.T) {
 	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
 		for _, size := range []int{2, 4, 8, 19} {
 			t.Run(fmt.Sprint(size, "-ranks"), func(t *testing.T) {
-				ranktest.Processes(t, size, randomCalls(device, 40, 8<<20/size/(1+size/8)))
+				ranktest.Processes(t, size, randomCalls(device, 40, 8<<20/size/(1+size/8), true))
 			})
 		}
 	})

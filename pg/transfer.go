@@ -11,42 +11,53 @@ import (
 // AnySource lets a receive on the host take a send from any rank.
 const AnySource = p2p.AnySource
 
+// MaxUnfinishedOnGPU is how many GPU sends and receives of a group can be posted and not yet waited for.
+const MaxUnfinishedOnGPU = p2p.MaxUnfinished
+
 // Send gives data to the oldest receive of rank to that has the same tag, and succeeds only once
 // that has taken it. Both must have the same dtype and length. On a GPU it is in stream order.
 func Send[D tensor.Data](ctx context.Context, g *Group, data D, to, tag int) error {
-	return g.finish(ctx, ISend(ctx, g, data, to, tag))
+	return g.finish(ctx, g.post(ctx, sendOf(data, to, tag), nil, true))
 }
 
 // Recv fills data from the oldest send of rank from that has the same tag, and returns that rank.
 func Recv[D tensor.Data](ctx context.Context, g *Group, data D, from, tag int) (source int, err error) {
-	work := IRecv(ctx, g, data, from, tag)
+	work := g.post(ctx, recvOf(data, from, tag), nil, true)
 	err = g.finish(ctx, work)
 	return work.Source(), err
 }
 
 // ISend is Send in the background. On the host, the end of ctx cancels it, which makes the group unusable.
 func ISend[D tensor.Data](ctx context.Context, g *Group, data D, to, tag int) *Work {
-	return g.post(ctx, p2p.Message{Sending: true, Peer: to, Tag: tag, Data: tensor.ViewOf(data)}, nil)
+	return g.post(ctx, sendOf(data, to, tag), nil, false)
 }
 
 // IRecv is Recv in the background. On the host, the end of ctx cancels it, which leaves the group
 // usable if it had not met a send.
 func IRecv[D tensor.Data](ctx context.Context, g *Group, data D, from, tag int) *Work {
-	return g.post(ctx, p2p.Message{Peer: from, Tag: tag, Data: tensor.ViewOf(data)}, nil)
+	return g.post(ctx, recvOf(data, from, tag), nil, false)
 }
 
 // RefuseSend takes the place of a send that this rank cannot make, so that the receive fails instead
 // of waiting. It returns reason. Send does this itself for wrong arguments.
 func (g *Group) RefuseSend(ctx context.Context, to, tag int, reason error) error {
-	return g.post(ctx, p2p.Message{Sending: true, Peer: to, Tag: tag}, reason).Wait(ctx)
+	return g.post(ctx, sendOf(tensor.View{}, to, tag), reason, false).Wait(ctx)
 }
 
 // RefuseRecv is RefuseSend for a receive.
 func (g *Group) RefuseRecv(ctx context.Context, from, tag int, reason error) error {
-	return g.post(ctx, p2p.Message{Peer: from, Tag: tag}, reason).Wait(ctx)
+	return g.post(ctx, recvOf(tensor.View{}, from, tag), reason, false).Wait(ctx)
 }
 
-func (g *Group) post(ctx context.Context, m p2p.Message, refusal error) *Work {
+func sendOf[D tensor.Data](data D, to, tag int) p2p.Message {
+	return p2p.Message{Sending: true, Peer: to, Tag: tag, Data: tensor.ViewOf(data)}
+}
+
+func recvOf[D tensor.Data](data D, from, tag int) p2p.Message {
+	return p2p.Message{Peer: from, Tag: tag, Data: tensor.ViewOf(data)}
+}
+
+func (g *Group) post(ctx context.Context, m p2p.Message, refusal error, willJoin bool) *Work {
 	if err := m.CheckPeer(g.Size(), g.stream.Device); err != nil {
 		return finished(cmp.Or(refusal, err))
 	}
@@ -58,11 +69,11 @@ func (g *Group) post(ctx context.Context, m p2p.Message, refusal error) *Work {
 	}
 	switch {
 	case g.onGPU():
-		launch, err := g.device.transfer(ctx, g.stream, m)
+		transfer, err := g.device.transfer(ctx, g.stream, m, willJoin)
 		if err = cmp.Or(refusal, err); err != nil {
 			return finished(err)
 		}
-		work.progress = &launched{group: g.shared, launch: launch, transfer: true}
+		work.progress = &launched{group: g.shared, launch: transfer}
 	case m.Refused:
 		g.transfers.Post(context.Background(), m)
 		return finished(refusal)

@@ -57,6 +57,43 @@ func TestTagsAreReceivedOutOfOrderAndEachTagInOrder(t *testing.T) {
 	})
 }
 
+func TestAThousandTransfersCanBePostedBeforeAnyWait(t *testing.T) {
+	onTwoProcesses(t, 16<<20, func(r *ranktest.Rank, m *ranktest.Memory, peer int) {
+		const each, length = pg.MaxUnfinishedOnGPU / 2, 1000
+		out := m.Place(tensor.OfBytes(randomData(uint64(r.World.Rank()), tensor.Int32, each*length), tensor.Int32))
+		in := filled(m, each*length, int32(0))
+		var works []*pg.Work
+		for i := range each {
+			works = append(works, pg.ISend(r.Ctx, m.World, out.Slice(i*length, (i+1)*length), peer, i%3))
+		}
+		for i := range each {
+			works = append(works, pg.IRecv(r.Ctx, m.World, in.Slice(i*length, (i+1)*length), peer, i%3))
+		}
+		for _, work := range works {
+			require.NoError(r.T, work.Join(r.Ctx, m.Stream))
+		}
+		requireBytes(r.T, randomData(uint64(peer), tensor.Int32, each*length), m.Read(in), "many transfers")
+	})
+}
+
+func TestASendProgressesWhileItsRankWaitsInACollective(t *testing.T) {
+	onTwoProcesses(t, 16<<20, func(r *ranktest.Rank, m *ranktest.Memory, peer int) {
+		requireUsable(r, m)
+		data := filled(m, 1<<20, int64(r.World.Rank()))
+		if r.World.Rank() == 0 {
+			send := pg.ISend(r.Ctx, m.World, data, peer, 0)
+			require.NoError(r.T, pg.Barrier(r.Ctx, m.World))
+			require.NoError(r.T, send.Join(r.Ctx, m.Stream))
+		} else {
+			time.Sleep(50 * time.Millisecond)
+			_, err := pg.Recv(r.Ctx, m.World, data, peer, 0)
+			require.NoError(r.T, err)
+			require.NoError(r.T, pg.Barrier(r.Ctx, m.World))
+		}
+		requireBytes(r.T, make([]byte, data.Size()), m.Read(data), "sent")
+	})
+}
+
 func TestBothSidesSend64MiBFirst(t *testing.T) {
 	onTwoProcesses(t, 128<<20, func(r *ranktest.Rank, m *ranktest.Memory, peer int) {
 		const size = 64 << 20

@@ -31,7 +31,14 @@ type progress interface {
 func (g *Group) Start(ctx context.Context, calls func(ctx context.Context, g *Group) error) *Work {
 	if g.onGPU() {
 		launch, err := g.device.fork(g.stream, func(side gpu.Stream) error { return calls(ctx, g.On(side)) })
-		return &Work{progress: newLaunched(g.shared, launch, err), source: AnySource}
+		if launch == nil {
+			return finished(err)
+		}
+		l := &launched{group: g.shared, launch: launch}
+		if err != nil {
+			l.outcome.Finish(err)
+		}
+		return &Work{progress: l, source: AnySource}
 	}
 	if g.inTurn {
 		return finished(calls(ctx, g))
@@ -40,7 +47,11 @@ func (g *Group) Start(ctx context.Context, calls func(ctx context.Context, g *Gr
 	return &Work{progress: g.queue.Start(ctx, func(ctx context.Context) error { return calls(ctx, inner) }), source: AnySource}
 }
 
-func finished(err error) *Work { return &Work{progress: newLaunched(nil, nil, err), source: AnySource} }
+func finished(err error) *Work {
+	l := &launched{}
+	l.outcome.Finish(err)
+	return &Work{progress: l, source: AnySource}
+}
 
 // Wait blocks until the work has finished, and returns its error. If ctx ends first it returns that
 // of ctx, and the work goes on.
@@ -80,22 +91,18 @@ func (w *Work) Source() int {
 	return w.source
 }
 
+// launch is collectives on the group's own stream, or a transfer.
+type launch interface {
+	Done() (bool, error)
+	Join(ctx context.Context, stream cuda.Stream) error
+}
+
 // launched is GPU work, or with no launch, work that ended before it began.
 type launched struct {
 	group  *shared
-	launch *nvlink.Launch
-	// transfer marks a send or receive, which closing the group may have cut short.
-	transfer bool
+	launch launch
 	// outcome keeps the first error that was found for this work, or that it finished with none.
 	outcome task.Outcome
-}
-
-func newLaunched(group *shared, launch *nvlink.Launch, err error) *launched {
-	l := &launched{group: group, launch: launch}
-	if err != nil || launch == nil {
-		l.outcome.Finish(err)
-	}
-	return l
 }
 
 func (l *launched) findError() error {
@@ -103,7 +110,7 @@ func (l *launched) findError() error {
 		return err
 	}
 	err := l.group.device.takeError()
-	if errors.Is(err, ErrClosed) && l.group.drained.Load() && !l.transfer {
+	if errors.Is(err, ErrClosed) && l.group.drained.Load() {
 		return nil
 	}
 	if err != nil {
@@ -114,8 +121,11 @@ func (l *launched) findError() error {
 
 func (l *launched) Test() (bool, error) {
 	if l.launch != nil {
-		if done, err := l.launch.Done(); !done {
-			return err != nil, err
+		done, err := l.launch.Done()
+		if err != nil {
+			l.outcome.Finish(err)
+		} else if !done {
+			return false, nil
 		}
 	}
 	l.outcome.Finish(l.findError())

@@ -26,6 +26,8 @@ type Device struct {
 	Name            string
 	UUID            string
 	Multiprocessors int
+	// Setup is a stream for short copies, on which nothing waits for a peer.
+	Setup Stream
 
 	context uintptr
 	pinned  pinnedPool
@@ -77,6 +79,9 @@ func Open(ordinal int) (*Device, error) {
 		return nil, err
 	}
 	d.Name, d.UUID, d.Multiprocessors = unix.ByteSliceToString(name[:]), hex.EncodeToString(uuid[:]), int(multiprocessors)
+	if d.Setup, err = d.NewStream(Urgent); err != nil {
+		return nil, err
+	}
 	if opened.devices == nil {
 		opened.devices = map[int]*Device{}
 	}

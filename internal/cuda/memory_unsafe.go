@@ -55,7 +55,7 @@ func Store[T any](s Stream, to uint64, value *T) error {
 }
 
 // PinnedBytes is the size of a block of pinned memory.
-const PinnedBytes = 8192
+const PinnedBytes = 16 << 10
 
 // pinnedPool never returns memory to the driver, because that waits for every kernel on the device.
 type pinnedPool struct {

@@ -33,22 +33,30 @@ func (o *Order) Append(s Stream, enqueue func() error) error {
 	if err != nil {
 		return err
 	}
+	if err := o.Follow(s, capture); err != nil {
+		return err
+	}
 	last := &o.eager
 	if capture != 0 {
-		last = &o.captured
-		last.recorded = last.recorded && capture == o.capture
-		o.capture = capture
-	}
-	if last.recorded && last.stream != s {
-		if err := s.Wait(last.event); err != nil {
-			return err
-		}
+		last, o.capture = &o.captured, capture
 	}
 	if err := enqueue(); err != nil {
 		return err
 	}
 	last.stream, last.recorded = s, true
 	return s.Record(last.event)
+}
+
+// Follow holds back the later work of s, which is in the given capture, until the appended work has finished.
+func (o *Order) Follow(s Stream, capture uint64) error {
+	last := &o.eager
+	if capture != 0 {
+		last = &o.captured
+	}
+	if !last.recorded || last.stream == s || (capture != 0 && capture != o.capture) {
+		return nil
+	}
+	return s.Wait(last.event)
 }
 
 // Last returns an event for the appended work that was not captured.

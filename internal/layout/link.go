@@ -13,6 +13,8 @@ const (
 	FailedLost = iota + 1
 	FailedTimeout
 	FailedAborted
+	// FailedUnjoined: a graph was replayed while its send or receive from the last replay was unfinished.
+	FailedUnjoined
 )
 
 // Link is how a kernel finds its peers. It is device memory, read anew by every launch, so that a
@@ -57,6 +59,7 @@ var Links = Section{
 	Constants: []Constant{
 		{"MaxRanks", MaxRanks}, {"MaxReports", MaxReports},
 		{"FailedLost", FailedLost}, {"FailedTimeout", FailedTimeout}, {"FailedAborted", FailedAborted},
+		{"FailedUnjoined", FailedUnjoined},
 	},
 	Structs: []any{(*Report)(nil), (*Status)(nil), (*Link)(nil)},
 }

@@ -3,161 +3,290 @@ package p2p
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math/bits"
 	"reflect"
+	"sync"
 
 	"github.com/mooncake-go/mooncake/internal/cuda"
 	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
+	"github.com/mooncake-go/mooncake/internal/memfd"
 	"github.com/mooncake-go/mooncake/internal/node"
 	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
 	"github.com/mooncake-go/mooncake/kernels"
 )
 
 const (
-	// allRingsBytes is shared among the peers, so that a window does not grow with the group.
+	// allRingsBytes is shared among the peers, so that the rings do not grow with the group.
 	allRingsBytes = 16 << 20
-	// leastLaneBytes is the least work for which another lane is worth its flags.
-	leastLaneBytes = 64 << 10
-	// poolSeats is half of the seats: a graph may be replayed while eager transfers run, so they share none.
-	poolSeats = layout.MaxTransfers / 2
+	mostSlotBytes = 64 << 10
+	// MaxUnfinished is half of the seats: a graph may be replayed beside eager transfers, so they share none.
+	MaxUnfinished = layout.MaxTransfers / 2
 )
 
-var (
-	seatBytes = int(reflect.TypeFor[layout.Seat]().Size())
-	pairBytes = int(reflect.TypeFor[layout.Pair]().Size())
-)
-
-// DeviceWindowBytes returns how much of a GPU window the transfers of a team of that size use.
-func DeviceWindowBytes(size int) int {
-	lanes, slotBytes := ringShape(size)
-	return layout.MaxTransfers*seatBytes + size*(pairBytes+lanes*layout.RingSlots*slotBytes)
+func ringsAt(size int) int {
+	return int(reflect.TypeFor[layout.TransferWindow]().Size()) + size*int(reflect.TypeFor[layout.Pair]().Size())
 }
 
 func ringShape(size int) (lanes, slotBytes int) {
 	perSlot := allRingsBytes / layout.RingSlots >> bits.Len(uint(size-1))
-	slotBytes = min(perSlot, leastLaneBytes)
+	slotBytes = min(perSlot, mostSlotBytes)
 	return min(perSlot/slotBytes, layout.MaxRingLanes), slotBytes
 }
 
-// Device launches one team's transfers on a GPU. One goroutine at a time may use it.
+// DeviceWindowBytes returns how much of a GPU window the transfers of a team of that size use.
+func DeviceWindowBytes(size int) int {
+	lanes, slotBytes := ringShape(size)
+	return ringsAt(size) + size*lanes*layout.RingSlots*slotBytes
+}
+
+// Device runs one team's transfers on a GPU. It is safe for concurrent use.
 //
-// A transfer waits for its peer, so each runs on a stream of its own, where it holds up no other.
-// Those of one route share a stream, which keeps them in order.
+// One kernel posts a transfer. Another moves the data of all that are posted: on a stream that
+// waits for one of them, or else on a background stream.
 type Device struct {
-	team          *node.Team
-	gpu           *cuda.Device
-	offset        int
-	send, receive cuda.Kernel
-	eager, graphs []*seat
+	team       *node.Team
+	gpu        *cuda.Device
+	offset     int
+	post, move cuda.Kernel
+
+	mu sync.Mutex
+	// window is nil until the first transfer, which sets up the fields below, and after Close.
+	window *nvlink.Window
+	common layout.TransferArgs
+	pinned []byte
+	board  *layout.Board
+	posts  *cuda.Order
+	// joins follows the last wait on each stream.
+	joins         map[uintptr]cuda.Event
+	eager, graphs []*Transfer
+	serial        uint64
+	joinedInGraph bool
+	background    background
 }
 
-type route struct {
-	sending   bool
-	peer, tag int
-}
-
-type seat struct {
-	index  int
-	stream cuda.Stream
-	route  route
-	last   *nvlink.Launch
+// Transfer is a send or receive that was posted on a GPU.
+type Transfer struct {
+	device  *Device
+	args    layout.TransferArgs
+	capture uint64
+	// joinedBy is the last stream that waits for the transfer within its own capture, if any.
+	joinedBy *cuda.Stream
+	// succeeded outlasts the board.
+	succeeded bool
 }
 
 // NewDevice loads the kernels, which use windows from offset on.
 func NewDevice(team *node.Team, gpu *cuda.Device, offset int) (*Device, error) {
-	loaded, err := kernels.Load(gpu, "transfer", "transfer_send", "transfer_receive")
+	loaded, err := kernels.Load(gpu, "transfer", "transfer_post", "transfer_move")
 	if err != nil {
 		return nil, err
 	}
-	return &Device{team: team, gpu: gpu, offset: offset, send: loaded[0], receive: loaded[1]}, nil
+	return &Device{team: team, gpu: gpu, offset: offset, post: loaded[0], move: loaded[1]}, nil
 }
 
-// Launch starts a message that has passed CheckPeer, after the work that stream has now.
-// The first one with a peer waits until that peer has opened its window.
-func (d *Device) Launch(ctx context.Context, window *nvlink.Window, stream cuda.Stream, m Message) (*nvlink.Launch, error) {
-	if err := window.Map(ctx, m.Peer); err != nil {
-		return nil, err
+func (d *Device) open(window *nvlink.Window) (err error) {
+	var board uint64
+	if d.pinned, board, err = d.gpu.Pin(); err != nil {
+		return err
 	}
-	s, err := d.seatFor(stream, route{m.Sending, m.Peer, m.Tag})
-	if err != nil {
-		return nil, err
+	if d.posts, err = d.gpu.NewOrder(); err != nil {
+		return err
+	}
+	if err := d.background.open(d); err != nil {
+		return err
 	}
 	lanes, slotBytes := ringShape(d.team.Size())
-	own, pairsAt := m.shape(), d.offset+layout.MaxTransfers*seatBytes
-	args := layout.TransferArgs{
-		Link: window.Link(), Seat: layout.Ptr[layout.Seat](window.Local() + uint64(d.offset+s.index*seatBytes)),
-		Data: layout.Ptr[byte](m.Data.Address()), Bytes: own.bytes, Dtype: uint32(own.dtype), Tag: uint64(m.Tag),
-		PairsAt: uint64(pairsAt), RingsAt: uint64(pairsAt + d.team.Size()*pairBytes),
-		Rank: int32(d.team.Rank()), Peer: int32(m.Peer), SeatIndex: int32(s.index),
-		RingLanes: int32(lanes), SlotBytes: int32(slotBytes),
+	d.window, d.board, d.joins = window, memfd.At[layout.Board](d.pinned, 0), map[uintptr]cuda.Event{}
+	d.common = layout.TransferArgs{
+		Link: window.Link(), Board: layout.Ptr[layout.Board](board),
+		WindowAt: uint64(d.offset), RingsAt: uint64(d.offset + ringsAt(d.team.Size())),
+		Rank: int32(d.team.Rank()), Lanes: int32(lanes), SlotBytes: int32(slotBytes),
 	}
-	kernel, grid := d.receive, cuda.Grid{Blocks: max(1, min(lanes, int(own.bytes)/leastLaneBytes)), Threads: layout.LaneThreads}
-	if m.Sending {
-		kernel = d.send
-	}
-	launch, err := nvlink.Fork(stream, s.stream, func() error { return cuda.Launch(s.stream, kernel, grid, &args) })
-	if err != nil {
-		return nil, d.team.Abandon(err)
-	}
-	s.last = launch
-	return launch, nil
+	return nil
 }
 
-// seatFor returns the route's seat, else one whose last transfer cannot hold this one up, else a new one.
-func (d *Device) seatFor(stream cuda.Stream, r route) (*seat, error) {
+// Post enqueues the start of a message that has passed CheckPeer, and whose peer is mapped.
+// Unless the caller will join it at once, its data begins to move in the background.
+func (d *Device) Post(window *nvlink.Window, stream cuda.Stream, m Message, willJoin bool) (*Transfer, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.window == nil {
+		if err := d.open(window); err != nil {
+			return nil, d.team.Abandon(err)
+		}
+	}
 	capture, err := stream.CaptureID()
 	if err != nil {
 		return nil, err
 	}
-	pool, first := &d.eager, 0
-	if capture != 0 {
-		pool, first = &d.graphs, poolSeats
+	own := m.shape()
+	d.serial++
+	t := &Transfer{device: d, args: d.common, capture: capture}
+	t.args.Transfer = layout.Transfer{
+		Serial: d.serial, Data: layout.Ptr[byte](m.Data.Address()), Bytes: own.bytes, Tag: uint64(m.Tag),
+		Peer: int32(m.Peer), Dtype: uint8(own.dtype), Sending: m.Sending,
 	}
-	for _, s := range *pool {
-		if s.route == r {
-			return s, nil
-		}
-	}
-	for _, s := range *pool {
-		if s.last == nil || s.last.Precedes(stream, capture) {
-			s.route = r
-			return s, nil
-		}
-	}
-	if len(*pool) == poolSeats {
-		return nil, fault.Argument("a group can have unfinished GPU sends and receives for %d combinations of "+
-			"peer, direction and tag: wait for some first", poolSeats)
-	}
-	s := &seat{index: first + len(*pool), route: r}
-	if s.stream, err = d.gpu.NewStream(cuda.Urgent); err != nil {
+	if err := d.seat(t, stream); err != nil {
 		return nil, err
 	}
-	*pool = append(*pool, s)
-	return s, nil
+	err = d.posts.Append(stream, func() error {
+		return cuda.Launch(stream, d.post, cuda.Grid{Blocks: 1, Threads: layout.LaneThreads}, &t.args)
+	})
+	if err == nil && !willJoin && capture == 0 {
+		err = d.background.start(d, true)
+	}
+	if err != nil {
+		return nil, d.team.Abandon(err)
+	}
+	d.background.alert()
+	return t, nil
 }
 
-// JoinedAreDone reports whether the transfers that any stream waits for have finished.
+// seat gives t the first seat whose transfer will have finished before t is posted on stream.
+func (d *Device) seat(t *Transfer, stream cuda.Stream) error {
+	// The pools take seats in turn, since kernels look at every seat up to the highest in use.
+	pool, first := &d.eager, 0
+	if t.capture != 0 {
+		pool, first = &d.graphs, 1
+	}
+	for index, last := range *pool {
+		follows := last.joinedBy != nil && (*last.joinedBy == stream || last.capture != t.capture)
+		if follows || last.finished() {
+			(*pool)[index], t.args.Seat = t, int32(first+2*index)
+			return nil
+		}
+	}
+	if len(*pool) == MaxUnfinished {
+		return d.team.Abandon(fmt.Errorf("mooncake: a group can have at most %d GPU sends and receives that nothing waits for", MaxUnfinished))
+	}
+	t.args.Seat = int32(first + 2*len(*pool))
+	*pool = append(*pool, t)
+	return nil
+}
+
+func (d *Device) moveGrid() cuda.Grid {
+	return cuda.Grid{Blocks: int(d.common.Lanes), Threads: layout.LaneThreads}
+}
+
+// finished is never true of a captured transfer. The caller holds mu.
+func (t *Transfer) finished() bool {
+	if board := t.device.board; !t.succeeded && t.capture == 0 && board != nil {
+		shown := board.Seats[t.args.Seat].Load()
+		t.succeeded = shown == 2*t.args.Transfer.Serial || shown/2 > t.args.Transfer.Serial
+	}
+	return t.succeeded
+}
+
+// Captured reports whether the transfer is part of a graph, in which it must also be joined.
+func (t *Transfer) Captured() bool { return t.capture != 0 }
+
+// Done reports whether the transfer has ended, with the team's error if that cut it short.
+// One that was captured has: it only runs in replays.
+func (t *Transfer) Done() (bool, error) {
+	d := t.device
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if t.Captured() || t.finished() {
+		return true, nil
+	}
+	if d.window == nil {
+		return true, d.team.Err()
+	}
+	failure := d.window.Err()
+	if failure == nil {
+		return false, nil
+	}
+	// Its memory is free only once no kernel can be copying.
+	if quiet, err := d.quiet(); !quiet {
+		return err != nil, err
+	}
+	return true, failure
+}
+
+// Join holds back a stream's later work until the transfer has ended.
+func (t *Transfer) Join(_ context.Context, stream cuda.Stream) error {
+	d := t.device
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.window == nil || t.finished() {
+		return nil
+	}
+	if stream.Device != d.gpu {
+		return fault.Argument("the stream is on device cuda:%d, but this group uses cuda:%d", stream.Device.Ordinal, d.gpu.Ordinal)
+	}
+	capture, err := stream.CaptureID()
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(d.posts.Follow(stream, capture), cuda.Launch(stream, d.move, d.moveGrid(), &t.args)); err != nil {
+		return d.team.Abandon(err)
+	}
+	if capture == t.capture {
+		t.joinedBy = &stream
+	}
+	if capture != 0 {
+		d.joinedInGraph = true
+		return nil
+	}
+	event, known := d.joins[stream.Handle]
+	if !known {
+		if event, err = d.gpu.NewEvent(false); err != nil {
+			return err
+		}
+		d.joins[stream.Handle] = event
+	}
+	return stream.Record(event)
+}
+
+// JoinedAreDone reports whether every stream that waits for a transfer has got past it.
 func (d *Device) JoinedAreDone() (bool, error) {
-	for _, s := range d.eager {
-		if s.last != nil && s.last.Joined() {
-			if done, err := s.last.Done(); !done {
-				return false, err
-			}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.joinedAreDone()
+}
+
+func (d *Device) joinedAreDone() (bool, error) {
+	for stream, event := range d.joins {
+		if done, err := event.Done(); !done {
+			return false, err
+		}
+		_ = event.Destroy()
+		delete(d.joins, stream)
+	}
+	return true, nil
+}
+
+// quiet reports whether every kernel that was launched outside a graph has ended.
+func (d *Device) quiet() (bool, error) {
+	for _, done := range []func() (bool, error){d.joinedAreDone, d.posts.Last().Done, d.background.ended.Done} {
+		if ended, err := done(); !ended {
+			return false, err
 		}
 	}
 	return true, nil
 }
 
-// Captured reports whether any transfer was captured.
-func (d *Device) Captured() bool { return len(d.graphs) > 0 }
-
-// Close waits for the transfers, which the team's end has stopped, and frees their streams.
-func (d *Device) Close() (err error) {
-	for _, s := range append(d.eager, d.graphs...) {
-		err = errors.Join(err, s.stream.Synchronize(), s.stream.Destroy())
+// Close follows the team's end, which has stopped every kernel's wait.
+func (d *Device) Close() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.window == nil {
+		return nil
 	}
-	return err
+	err := nvlink.Await(context.Background(), d.quiet)
+	if d.joinedInGraph || len(d.graphs) > 0 {
+		// A replay may be running on any stream.
+		err = errors.Join(err, d.gpu.Synchronize())
+	}
+	for _, t := range d.eager {
+		t.finished()
+	}
+	d.posts.Destroy()
+	d.gpu.Unpin(d.pinned)
+	d.window, d.board = nil, nil
+	return errors.Join(err, d.background.close())
 }
 
 // ReportedError returns the error for a transfer kernel's report.

@@ -33,8 +33,13 @@ const (
 
 func init() {
 	// Ranks that share a process need a thread each, and a hardware queue for each of their streams.
+	// A rank with a process of its own must do with one queue, as it has under Megatron.
 	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), 16))
-	_ = os.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+	queues := "32"
+	if os.Getenv(rankVariable) != "" {
+		queues = "1"
+	}
+	_ = os.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", queues)
 }
 
 // Rank is one rank of a test.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"runtime"
-	"sync/atomic"
 
 	"github.com/mooncake-go/mooncake/internal/cuda"
 )
@@ -13,7 +12,6 @@ import (
 type Launch struct {
 	event   cuda.Event
 	capture uint64
-	joined  atomic.Pointer[cuda.Stream]
 }
 
 // Fork runs enqueue, which puts work on side, so that its work follows what from has now.
@@ -46,18 +44,11 @@ func (l *Launch) Join(ctx context.Context, stream cuda.Stream) error {
 	if err != nil {
 		return err
 	}
-	l.joined.Store(&stream)
 	if capture != l.capture {
 		return l.Await(ctx)
 	}
 	return stream.Wait(l.event)
 }
-
-// Captured reports whether the launch is part of a graph.
-func (l *Launch) Captured() bool { return l.capture != 0 }
-
-// Joined reports whether any stream has joined the launch.
-func (l *Launch) Joined() bool { return l.joined.Load() != nil }
 
 // Done reports whether the launch has finished. One that was captured has: it only runs in replays.
 func (l *Launch) Done() (bool, error) {
@@ -70,15 +61,3 @@ func (l *Launch) Done() (bool, error) {
 
 // Await blocks until Done.
 func (l *Launch) Await(ctx context.Context) error { return Await(ctx, l.Done) }
-
-// Precedes reports whether work that is now put on a stream, in the given capture, cannot run beside the launch.
-func (l *Launch) Precedes(stream cuda.Stream, capture uint64) bool {
-	if joined := l.joined.Load(); joined != nil && *joined == stream {
-		return true
-	}
-	if l.capture != 0 {
-		return l.capture != capture
-	}
-	done, _ := l.Done()
-	return done
-}

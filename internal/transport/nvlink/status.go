@@ -2,6 +2,7 @@ package nvlink
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/mooncake-go/mooncake/internal/fault"
@@ -39,6 +40,8 @@ func (w *Window) Err() error {
 		return w.team.Abandon(w.team.Absent(peer))
 	case layout.FailedTimeout:
 		return w.team.Abandon(&fault.TimeoutError{Ranks: []int{peer}, After: after})
+	case layout.FailedUnjoined:
+		return w.team.Abandon(fmt.Errorf("mooncake: a graph holds a send or receive with rank %d, but not the wait for it", peer))
 	}
 	return w.team.Err()
 }

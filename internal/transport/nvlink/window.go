@@ -25,7 +25,6 @@ type Window struct {
 	team     *node.Team
 	topic    string
 	device   *cuda.Device
-	setup    cuda.Stream
 	mappings []cuda.Mapping
 	gpus     []gpuCard
 	stop     []func()
@@ -56,9 +55,6 @@ func Open(team *node.Team, device *cuda.Device, topic string, size int) (*Window
 }
 
 func (w *Window) create(size int) (err error) {
-	if w.setup, err = w.device.NewStream(cuda.Urgent); err != nil {
-		return err
-	}
 	var status uint64
 	if w.pinned, status, err = w.device.Pin(); err != nil {
 		return err
@@ -73,7 +69,7 @@ func (w *Window) create(size int) (err error) {
 	w.mappings[rank], w.gpus[rank] = own, gpuCard{w.device.UUID, w.device.Multiprocessors}
 	link := layout.Link{Status: layout.Ptr[layout.Status](status), Attempt: uint64(w.team.View().Attempt)}
 	link.Windows[rank] = layout.Ptr[byte](w.Local())
-	if err := errors.Join(w.setup.Fill(own.Address, 0, own.Size), cuda.Store(w.setup, own.Address, &link)); err != nil {
+	if err := errors.Join(w.device.Setup.Fill(own.Address, 0, own.Size), cuda.Store(w.device.Setup, own.Address, &link)); err != nil {
 		return err
 	}
 	w.team.Offer(node.Offer{Topic: w.topic, Note: fmt.Sprintln(w.device.UUID, w.device.Multiprocessors, own.Size), File: file})
@@ -111,7 +107,7 @@ func (w *Window) mapPeer(ctx context.Context, peer int) error {
 	}
 	table, _ := reflect.TypeFor[layout.Link]().FieldByName("Windows")
 	address := w.mappings[peer].Address + linkBytes
-	return cuda.Store(w.setup, own.Address+uint64(table.Offset)+8*uint64(peer), &address)
+	return cuda.Store(w.device.Setup, own.Address+uint64(table.Offset)+8*uint64(peer), &address)
 }
 
 // Link returns the address that kernels take to find every window.
@@ -144,9 +140,6 @@ func (w *Window) Close() error {
 	var err error
 	for _, mapping := range w.mappings {
 		err = errors.Join(err, mapping.Unmap())
-	}
-	if w.setup.Handle != 0 {
-		err = errors.Join(err, w.setup.Destroy())
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()

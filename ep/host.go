@@ -123,7 +123,7 @@ func (h *hostPlane) run(ctx context.Context, c *call, number uint64, halves halv
 	h.slot, h.limit = int(number%layout.ExpertSlots), c.Timeout
 	h.stamp = uint64(h.team.View().Attempt)<<layout.AttemptShift | number
 	if halves.sends {
-		if err := h.send(ctx, c, number, halves); err != nil || !halves.receives {
+		if err := h.send(ctx, c, halves); err != nil || !halves.receives {
 			return err
 		}
 	} else {
@@ -159,7 +159,7 @@ func (h *hostPlane) run(ctx context.Context, c *call, number uint64, halves halv
 	return nil
 }
 
-func (h *hostPlane) send(ctx context.Context, c *call, number uint64, halves halves) error {
+func (h *hostPlane) send(ctx context.Context, c *call, halves halves) error {
 	rank, mask := h.team.Rank(), tensor.Elements[int32](c.Active.Bytes())
 	own := h.head(rank)
 	active := func(member int) bool { return len(mask) == 0 || (mask[member] != 0 && mask[rank] != 0) }
@@ -167,12 +167,12 @@ func (h *hostPlane) send(ctx context.Context, c *call, number uint64, halves hal
 		// A refusal has no mask that it can trust, and so keeps that of the call before it.
 		active = memfd.At[head](h.window.Of(rank), (h.slot^1)*headBytes).includes
 	}
-	h.findOthers(active)
-	if number > layout.ExpertSlots {
-		if err := h.await(ctx, releasedAt, h.stamp-layout.ExpertSlots); err != nil {
-			return err
-		}
+	// Those who took part in the slot's last call may still be reading it, active now or not.
+	h.findOthers(own.includes)
+	if err := h.await(ctx, releasedAt, h.stamp-layout.ExpertSlots); err != nil {
+		return err
 	}
+	h.findOthers(active)
 	clear(own.active[:])
 	for _, member := range h.team.View().Members {
 		if active(member) {

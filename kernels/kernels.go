@@ -26,6 +26,8 @@ var embedded embed.FS
 // sections lists what each source file needs of the layout, beside layout.Links.
 var sections = map[string][]layout.Section{
 	"collective": {layout.Reports, layout.Collectives},
+	"combine":    {layout.Experts},
+	"dispatch":   {layout.Experts},
 	"transfer":   {layout.Reports, layout.Transfers},
 }
 

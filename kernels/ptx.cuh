@@ -40,3 +40,17 @@ __device__ __forceinline__ uint64_t clock_nanos() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanos));
   return nanos;
 }
+
+// Counts a block in. The block that gets the last count sees what all the others wrote before theirs.
+__device__ __forceinline__ uint32_t add_acquire_release(uint32_t* word, uint32_t value) {
+  uint32_t old;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(word), "r"(value)
+               : "memory");
+  return old;
+}
+
+__device__ __forceinline__ void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}

@@ -77,8 +77,12 @@ type ExpertWindow struct {
 	Calls uint64
 	// BlocksSent and BlocksEnded count within a launch, and are 0 between launches.
 	BlocksSent, BlocksEnded uint32
-	_                       [112]byte
-	Signals                 [ExpertSlots][MaxRanks]Signal
+	// Faulted is the last call for which a wrong id was reported.
+	Faulted uint64
+	_       [104]byte
+	// LeftOut is the mask that the call in each slot was sent with, inverted.
+	LeftOut [ExpertSlots][MaxRanks]bool
+	Signals [ExpertSlots][MaxRanks]Signal
 }
 
 // ExpertArgs is what the launches of both kernels need.
@@ -102,6 +106,7 @@ type ExpertArgs struct {
 	Tokens, TopK, Hidden, Experts, MaxTokens int32
 	// Later is how many calls were sent after this one, in a launch that only receives.
 	Later           int32
+	Knob            int32
 	Sends, Receives bool
 }
 

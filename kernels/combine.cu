@@ -61,8 +61,7 @@ __device__ __forceinline__ void send_rows(const CombineArgs& args, int rows) {
     uint4 data[kDepth] = {};
 #pragma unroll
     for (int i = 0; i < kDepth; ++i)
-      if (i * kWarp < left)
-        data[i] = call.knob & 4 ? __ldcg(from + i * kWarp) : __ldcs(from + i * kWarp);
+      if (i * kWarp < left) data[i] = __ldcs(from + i * kWarp);
 #pragma unroll
     for (int i = 0; i < kDepth; ++i)
       if (i * kWarp < left) to[i * kWarp] = data[i];
@@ -126,15 +125,13 @@ __device__ __forceinline__ int list_terms(const CombineArgs& args, int token, Te
   return count;
 }
 
-__device__ __forceinline__ uint4 weighted_sum(const Terms& terms, int count, int vector, int knob) {
+__device__ __forceinline__ uint4 weighted_sum(const Terms& terms, int count, int vector) {
   float sums[8] = {};
   for (int first = 0; first < count; first += kDepth) {
     uint4 data[kDepth] = {};
 #pragma unroll
     for (int i = 0; i < kDepth; ++i)
-      if (first + i < count)
-        data[i] = knob & 2 ? __ldcs(terms.rows[first + i] + vector)
-                           : __ldcg(terms.rows[first + i] + vector);
+      if (first + i < count) data[i] = __ldcs(terms.rows[first + i] + vector);
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       if (first + i >= count) break;
@@ -164,7 +161,7 @@ __device__ __forceinline__ void sum_rows(const CombineArgs& args) {
               end = min(row_vectors, first + pieces.vectors);
     uint4* out = reinterpret_cast<uint4*>(args.out) + int64_t{token} * row_vectors;
     for (int vector = first + lane_index(); vector < end; vector += kWarp)
-      out[vector] = weighted_sum(terms, count, vector, args.call.knob);
+      out[vector] = weighted_sum(terms, count, vector);
   }
 }
 

@@ -238,14 +238,8 @@ __device__ __forceinline__ void expand(const DispatchArgs& args, const Task& tas
                 int64_t{to_expert * capacity + to_row} * row_vectors + first + lane_index();
 #pragma unroll
     for (int i = 0; i < kDepth; ++i)
-      if (i * kWarp < left) {
-        if (call.knob & 2)
-          __stcs(to + i * kWarp, data[i]);
-        else
-          to[i * kWarp] = data[i];
-      }
-    if (has_scale && !(call.knob & 4))
-      args.scales[int64_t{to_expert * groups + group} * capacity + to_row] = scale;
+      if (i * kWarp < left) __stcs(to + i * kWarp, data[i]);
+    if (has_scale) args.scales[int64_t{to_expert * groups + group} * capacity + to_row] = scale;
   }
 }
 

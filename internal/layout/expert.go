@@ -106,7 +106,6 @@ type ExpertArgs struct {
 	Tokens, TopK, Hidden, Experts, MaxTokens int32
 	// Later is how many calls were sent after this one, in a launch that only receives.
 	Later           int32
-	Knob            int32
 	Sends, Receives bool
 }
 

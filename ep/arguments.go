@@ -63,7 +63,7 @@ type Combine struct {
 	Tokens, TopK int
 	// X is bfloat16 [L, R*M, H]: the experts' results, in the rows that the dispatch filled.
 	X tensor.View
-	// ZeroCopy ignores X, and has the owners read what Buffer.NextCombineBuffer returned in place.
+	// ZeroCopy ignores X, and has the owners read what Buffer.NextCombineBuffer last returned in place.
 	ZeroCopy bool
 	// Experts is that of the dispatch. Entries may have been changed to -1 since.
 	Experts tensor.View

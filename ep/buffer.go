@@ -119,9 +119,14 @@ func (b *Buffer) NextCombineBuffer(ctx context.Context, device int, shape Shape)
 		return tensor.View{}, err
 	}
 	p := b.planeOf(device)
-	view, err := p.combineArea(ctx, device, shape, p.state().nextArea)
+	f := p.state()
+	area := f.area
+	if f.areaUsed {
+		area = (area + 1) % combineAreas
+	}
+	view, err := p.combineArea(ctx, device, shape, area)
 	if err == nil {
-		p.state().lent[p.state().nextArea] = shape
+		f.area, f.lent, f.areaUsed = area, shape, false
 	}
 	return view, err
 }
@@ -146,7 +151,7 @@ func (b *Buffer) Abort() { _ = b.team.Abandon(pg.ErrAborted) }
 // has finished. Graphs that hold the buffer's calls must not be replayed afterwards.
 func (b *Buffer) Close() (err error) {
 	b.closing.Do(func() {
-		err = b.drain()
+		err = b.gpu.drain()
 		_ = b.team.Abandon(pg.ErrClosed)
 		b.mu.Lock()
 		defer b.mu.Unlock()

@@ -131,6 +131,37 @@ func TestTwoCallsInFlight(t *testing.T) {
 	})
 }
 
+func TestZeroCopyReadsWhatWasHandedOutLast(t *testing.T) {
+	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
+		onRanks(t, ranktest.Goroutines, 3, device, func(r *rank) {
+			layers := []*layer{fixedLayer(1, 3, small, 6, 4, true), fixedLayer(2, 3, small, 4, 8, true)}
+			var combines [2]ep.Combine
+			for i, l := range layers {
+				d, c := r.place(l)
+				require.NoError(r.T, r.outcome(r.buffer.Dispatch(r.Ctx, d)))
+				c.X, c.ZeroCopy = tensor.View{}, true
+				combines[i] = c
+			}
+			var pending [2]ep.Pending
+			for i, l := range layers {
+				next, err := r.buffer.NextCombineBuffer(r.Ctx, device, small)
+				require.NoError(r.T, err)
+				r.Write(next, tensor.Of(l.results(r.number)))
+				pending[i], err = r.buffer.StartCombine(r.Ctx, combines[i], ep.SendOnly)
+				require.NoError(r.T, err)
+			}
+			for i, l := range layers {
+				require.NoError(r.T, r.outcome(pending[i].Finish(r.Ctx, r.Stream)))
+				r.checkSums(l, combines[i].Out)
+			}
+			again := combines[1]
+			again.Out = r.poisoned(tensor.BFloat16, again.Out.Len())
+			require.NoError(r.T, r.outcome(r.buffer.Combine(r.Ctx, again)))
+			r.checkSums(layers[1], again.Out)
+		})
+	})
+}
+
 func TestInactiveRankIsNotWaitedFor(t *testing.T) {
 	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
 		onRanks(t, ranktest.Goroutines, 4, device, func(r *rank) {

@@ -155,6 +155,17 @@ func TestKilledPeerIsAnError(t *testing.T) {
 	})
 }
 
+func TestCallLargerThanTheGPUBuffer(t *testing.T) {
+	ranktest.NeedGPU(t)
+	onRanks(t, ranktest.Goroutines, 2, 0, func(r *rank) {
+		l := fixedLayer(1, 2, small, 6, 4, true)
+		r.roundTrip(l)
+		d, _ := r.place(fixedLayer(1, 2, ep.Shape{MaxTokens: 512, Hidden: 1024, Experts: 2}, 1, 64, false))
+		_ = requireError[*pg.ArgumentError](r, r.outcome(r.buffer.Dispatch(r.Ctx, d)), "the call needs a buffer of")
+		r.roundTrip(l)
+	})
+}
+
 func TestBuffersOfDifferentSizes(t *testing.T) {
 	ranktest.Goroutines(t, 2, func(r *ranktest.Rank) {
 		_, err := ep.NewBuffer(r.Ctx, r.World, ep.Config{Bytes: r.World.Rank()})

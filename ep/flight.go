@@ -35,13 +35,18 @@ type Pending struct {
 	launch *nvlink.Launch
 }
 
+// combineAreas is how many zero-copy areas take turns.
+const combineAreas = 2
+
 // flights is a plane's account of its calls.
 type flights struct {
 	sent  uint64
 	slots [layout.ExpertSlots]flight
-	// lent holds the shape for which each zero-copy area was last handed out.
-	lent     [2]Shape
-	nextArea int
+	// area is the zero-copy area that was handed out last, for the shape lent.
+	area int
+	lent Shape
+	// areaUsed says that a combine has read it since, so that the other is next.
+	areaUsed bool
 }
 
 type flight struct {
@@ -92,9 +97,7 @@ func (b *Buffer) start(ctx context.Context, made call, mode Mode) (Pending, erro
 	}
 	b.last = p
 	f.sent++
-	if c.zeroCopy() {
-		f.nextArea ^= 1
-	}
+	f.areaUsed = f.areaUsed || c.zeroCopy()
 	pending := Pending{buffer: b, plane: p}
 	if mode == Async {
 		pending.launch, err = b.gpu.fork(ctx, c, f.sent)
@@ -117,7 +120,7 @@ func (b *Buffer) admit(ctx context.Context, p plane, c *call) error {
 		return err
 	}
 	if f := p.state(); c.zeroCopy() {
-		if c.area = f.nextArea; f.lent[c.area] != c.shape() {
+		if c.area = f.area; f.lent != c.shape() {
 			return fault.Argument("a zero-copy combine reads the next combine buffer, which was not asked for with this shape")
 		}
 	}

@@ -133,15 +133,11 @@ func (g *gpuPlane) takeError() error {
 	}
 }
 
-func (b *Buffer) drain() error {
-	if b.gpu.window.Load() == nil {
+func (g *gpuPlane) drain() error {
+	if g.window.Load() == nil {
 		return nil
 	}
-	return nvlink.Await(context.Background(), func() (bool, error) {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		return b.gpu.order.Last().Done()
-	})
+	return nvlink.Await(context.Background(), g.order.Last().Done)
 }
 
 // close follows the team's end, which has stopped every kernel's wait.

@@ -78,7 +78,7 @@ func openHost(ctx context.Context, team *node.Team, bytes int) (_ *hostPlane, er
 		}
 		return team.Timeout()
 	}
-	h.window, err = shm.Open(ctx, team, "experts", h.areaAt(layout.ExpertSlots+len(h.lent)))
+	h.window, err = shm.Open(ctx, team, "experts", h.areaAt(layout.ExpertSlots+combineAreas))
 	return h, err
 }
 

@@ -30,6 +30,7 @@ __device__ __forceinline__ int first_row(const ExpertArgs& args, int expert, int
 
 __device__ __forceinline__ void send_first_rows(const ExpertArgs& args) {
   const int local = args.experts / args.size;
+#pragma unroll 1
   for (int i = blockIdx.x * kExpertThreads + threadIdx.x; i < args.experts;
        i += gridDim.x * kExpertThreads) {
     const int owner = i / local, expert = i % local;
@@ -48,6 +49,7 @@ __device__ __forceinline__ void send_rows(const CombineArgs& args, int rows) {
     return task < tasks ? load_pair(&call.returns[task / pieces.count]) : Return{};
   };
   Return next = entry_of(grid_warp());
+#pragma unroll 1
   for (int task = grid_warp(); task < tasks; task += grid_warps()) {
     const Return entry = next;
     next = entry_of(task + grid_warps());
@@ -72,6 +74,7 @@ __device__ __forceinline__ void send_rows(const CombineArgs& args, int rows) {
 __device__ __forceinline__ bool agree(const CombineArgs& args, uint64_t dispatch_call) {
   const ExpertArgs& call = args.call;
   bool same = true;
+#pragma unroll 1
   for (int rank = threadIdx.x; rank < call.size; rank += kExpertThreads) {
     if (!turn.active[rank] || rank == call.rank) continue;
     const Signal& signal = signal_from(call, rank);
@@ -112,6 +115,7 @@ __device__ __forceinline__ const uint4* find_row(const CombineArgs& args, int to
 __device__ __forceinline__ int list_terms(const CombineArgs& args, int token, Terms& terms) {
   int count = 0;
   __syncwarp();
+#pragma unroll 1
   for (int first = 0; first < args.call.top_k; first += kWarp) {
     const int k = first + lane_index();
     const float weight = k < args.call.top_k ? args.weights[token * args.call.top_k + k] : 0;
@@ -127,6 +131,7 @@ __device__ __forceinline__ int list_terms(const CombineArgs& args, int token, Te
 
 __device__ __forceinline__ uint4 weighted_sum(const Terms& terms, int count, int vector) {
   float sums[8] = {};
+#pragma unroll 1
   for (int first = 0; first < count; first += kDepth) {
     uint4 data[kDepth] = {};
 #pragma unroll
@@ -155,11 +160,13 @@ __device__ __forceinline__ void sum_rows(const CombineArgs& args) {
   const int row_vectors = args.call.hidden / 8;
   const Pieces pieces(row_vectors, args.call.tokens, row_vectors);
   Terms& terms = terms_of_warps[threadIdx.x / kWarp];
+#pragma unroll 1
   for (int task = grid_warp(); task < args.call.tokens * pieces.count; task += grid_warps()) {
     const int token = task / pieces.count, first = task % pieces.count * pieces.vectors;
     const int count = list_terms(args, token, terms),
               end = min(row_vectors, first + pieces.vectors);
     uint4* out = reinterpret_cast<uint4*>(args.out) + int64_t{token} * row_vectors;
+#pragma unroll 1
     for (int vector = first + lane_index(); vector < end; vector += kWarp)
       out[vector] = weighted_sum(terms, count, vector);
   }
@@ -180,13 +187,15 @@ extern "C" __global__ void __launch_bounds__(kExpertThreads, 2)
   if (!begin_turn(call)) return;
   const bool usable = receipt.call && receipt.shape == call.shape &&
                       receipt.tokens == call.tokens && receipt.top_k == call.top_k;
-  if (call.sends) {
+  // A whole call that involves no other rank has nothing to send or stamp.
+  const bool alone = usable && call.sends && call.receives && !turn.others;
+  if (call.sends && !alone) {
     if (!usable) {
       if (blockIdx.x == 0 && threadIdx.x == 0)
         report(call.link, {kReportOtherHandle, uint64_t(call.tokens), uint64_t(call.top_k)});
     } else if (args.mapped) {
       send_first_rows(call);
-    } else if (turn.others || !call.receives) {
+    } else {
       send_rows(args, receipt.rows);
     }
     stamp_call(call, !usable, receipt.call, args.rows_at);
@@ -203,6 +212,7 @@ extern "C" __global__ void __launch_bounds__(kExpertThreads, 2)
   }
   sum_rows(args);
   if (!release_slot(call)) return;
+  if (alone && threadIdx.x < kWarp) count_call(call);
   // With zero copy the caller may overwrite its rows as soon as the kernel ends. Otherwise two
   // members need no holds: if one is lost, the other has nobody to disagree with.
   if (args.mapped || turn.others > 1)

@@ -3,6 +3,9 @@
 // A call waits until its peers have released the slot, sends, and stamps. It then waits for their
 // stamps, says that it holds, receives, and releases. A launch runs the first half, the second, or
 // both.
+//
+// A call is over in microseconds and its code is seldom in cache, so loops stay rolled unless that
+// costs loads in flight.
 #pragma once
 
 #include "layout.cuh"
@@ -86,6 +89,7 @@ struct Pieces {
 __device__ __forceinline__ bool begin_turn(const ExpertArgs& args) {
   bool ready = true;
   int others = 0;
+#pragma unroll 1
   for (int rank = threadIdx.x; rank < args.size; rank += kExpertThreads) {
     for (int slot = 0; slot < kExpertSlots; ++slot) prefetch_l2(&args.window->signals[slot][rank]);
     const uint64_t call = args.window->calls + (args.sends ? 1 : -args.later);
@@ -115,6 +119,14 @@ __device__ __forceinline__ bool begin_turn(const ExpertArgs& args) {
   return __syncthreads_and(ready);
 }
 
+// One warp counts the call, once every block has begun its turn.
+__device__ __forceinline__ void count_call(const ExpertArgs& args) {
+#pragma unroll 1
+  for (int rank = threadIdx.x; rank < args.size; rank += kWarp)
+    args.window->left_out[turn.slot][rank] = !turn.active[rank];
+  if (threadIdx.x == 0) args.window->calls = turn.call;
+}
+
 // Ends the block's send. The last block stamps the call at every active rank, this one included.
 // If any thread of the grid says `refuse`, the ranks are told that the call was refused.
 __device__ __forceinline__ void stamp_call(const ExpertArgs& args, bool refuse, uint64_t detail,
@@ -127,23 +139,30 @@ __device__ __forceinline__ void stamp_call(const ExpertArgs& args, bool refuse, 
   sent = __shfl_sync(~0u, sent, 0);
   if (sent % kRefusal != gridDim.x) return;
   __syncwarp();
+#pragma unroll 1
   for (int rank = threadIdx.x; rank < args.size; rank += kWarp) {
-    if (turn.active[rank]) {
-      Signal& signal = signal_to(args, rank);
-      store_relaxed(&signal.signature, sent < kRefusal ? args.signature : 0);
-      store_relaxed(&signal.detail, detail);
-      store_relaxed(&signal.rows_at, rows_at);
+    if (!turn.active[rank]) continue;
+    Signal& signal = signal_to(args, rank);
+    store_relaxed(&signal.signature, sent < kRefusal ? args.signature : 0);
+    store_relaxed(&signal.detail, detail);
+    store_relaxed(&signal.rows_at, rows_at);
+    if (turn.others) {
       store_release(&signal.stamp, turn.stamp);
+    } else {
+      // Only this GPU reads the stamp, and a fence that stays on it is cheaper.
+      __threadfence();
+      store_relaxed(&signal.stamp, turn.stamp);
     }
-    args.window->left_out[turn.slot][rank] = !turn.active[rank];
   }
-  if (threadIdx.x == 0) args.window->blocks_sent = 0, args.window->calls = turn.call;
+  if (threadIdx.x == 0) args.window->blocks_sent = 0;
+  count_call(args);
 }
 
 // Waits for one flag of every active rank but `except`. Returns false if the link is broken.
 __device__ __forceinline__ bool await_ranks(const ExpertArgs& args, uint64_t Signal::* flag,
                                             int except) {
   bool arrived = true;
+#pragma unroll 1
   for (int rank = threadIdx.x; rank < args.size; rank += kExpertThreads)
     if (turn.active[rank] && rank != except)
       arrived &= await_flag(args.link, rank, &(signal_from(args, rank).*flag), turn.stamp,
@@ -153,6 +172,7 @@ __device__ __forceinline__ bool await_ranks(const ExpertArgs& args, uint64_t Sig
 
 // Raises a flag that publishes no data. Ranks that are left out get it too, since they may be back.
 __device__ __forceinline__ void raise_flag(const ExpertArgs& args, uint64_t Signal::* flag) {
+#pragma unroll 1
   for (int rank = threadIdx.x; rank < args.size; rank += kExpertThreads)
     if (turn.windows[rank]) store_relaxed(&(signal_to(args, rank).*flag), turn.stamp);
 }
@@ -184,6 +204,7 @@ static __device__ __noinline__ void report_id(const ExpertArgs& args, uint64_t w
 // `dispatch_call`.
 static __device__ __noinline__ void report_mismatch(const ExpertArgs& args,
                                                     uint64_t dispatch_call) {
+#pragma unroll 1
   for (uint64_t rank = 0; rank < args.size; ++rank) {
     if (!turn.active[rank] || rank == args.rank) continue;
     const Signal& signal = signal_from(args, rank);

@@ -16,14 +16,14 @@ __device__ __forceinline__ const Part* parts_of(const CollectiveArgs& args) {
 
 __device__ __forceinline__ void send_header(const CollectiveArgs& args) {
   if (blockIdx.x != 0) return;
-  for_each_peer([&](int index, int) {
+  for_each_peer(kHeaderWarp, [&](int index, int) {
     uint64_t* words = lane.windows[index]->headers[lane.call % 2][args.rank];
     store_relaxed(&words[0], call_tag() | args.header.signature);
     store_relaxed(&words[1], call_tag() | args.header.longest);
     store_relaxed(&words[2], call_tag() | (args.header.balance & kValueMask));
   });
   if (args.even) return;
-  for (int rank = threadIdx.x; rank < args.size; rank += kLaneThreads)
+  for (int rank = threadIdx.x; rank < args.size; rank += blockDim.x)
     args.window->sizes[lane.call % 2][rank] = parts_of(args)[rank].sizes;
 }
 
@@ -44,7 +44,7 @@ enum class Verdict { kAgreed, kMismatched, kBroken };
 
 __device__ __forceinline__ Verdict agree(const CollectiveArgs& args) {
   bool arrived = true, same = true;
-  for_each_peer([&](int, int rank) {
+  for_each_peer(kHeaderWarp, [&](int, int rank) {
     Header header;
     arrived &= await(args.link, rank, [&] { return read_header(args, rank, header); });
     same &= !differs(args, header);
@@ -58,7 +58,7 @@ __device__ __forceinline__ Verdict agree(const CollectiveArgs& args) {
 }
 
 // One thread finds two ranks that differ, once their first flags have published their sizes.
-static __device__ __noinline__ void report_mismatch(const CollectiveArgs& args) {
+__device__ __forceinline__ void report_mismatch(const CollectiveArgs& args) {
   // The host has already returned the error of a call that it refused.
   if (args.header.signature == 0) return;
   const uint64_t own = args.rank;

@@ -59,7 +59,7 @@ struct Real {
     if (kOp == kMax) return a > b || a != a ? a : b;
     return a + b;
   }
-  static __device__ __noinline__ W divide(W sum, int terms) { return sum / W(terms); }
+  static __device__ W divide(W sum, int terms) { return sum / W(terms); }
   static constexpr bool kBitwise = false;
 };
 

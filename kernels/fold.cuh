@@ -18,32 +18,34 @@ struct Fold {
   }
 };
 
-// Keeps kVectors times kTerms loads in flight for each thread.
-template <class Type, int kVectors, int kTerms>
+// Keeps kVectors times kTerms loads in flight for each thread. With more than one vector, there are
+// at most kTerms members.
+template <class Type, int kVectors, int kTerms, bool kSums>
 __device__ __forceinline__ void fold_shaped(const Fold& f) {
   constexpr int kStride = kLaneThreads * kVectorBytes;
-  const int members = lane.members;
+  const int members = lane.members, op = kSums ? kSum : f.op;
+#pragma unroll 1
   for (int at = threadIdx.x * kVectorBytes; at < f.bytes; at += kVectors * kStride) {
-    uint4 loaded[kVectors][kTerms] = {};
+    uint4 loaded[kTerms][kVectors] = {};
     const auto load_from = [&](int first) {
 #pragma unroll
       for (int t = 0; t < kTerms; ++t) {
-        if (first + t >= members) break;
-        const uint8_t* term = f.term(first + t) + at;
+        const uint8_t* term = f.term(min(first + t, members - 1)) + at;
 #pragma unroll
         for (int v = 0; v < kVectors; ++v)
-          if (at + v * kStride < f.bytes) loaded[v][t] = load_vector(term + v * kStride);
+          if (first + t < members && at + v * kStride < f.bytes)
+            loaded[t][v] = load_word<uint4>(term + v * kStride);
       }
     };
     load_from(0);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if (at + v * kStride >= f.bytes) break;
-      Accumulator<Type> total(loaded[v][0]);
+      Accumulator<Type> total(loaded[0][v]);
       for (int first = 0;;) {
 #pragma unroll
         for (int t = 0; t < kTerms; ++t)
-          if (first + t > 0 && first + t < members) total.fold(f.op, loaded[v][t]);
+          if (first + t > 0 && first + t < members) total.fold(op, loaded[t][v]);
         if (kVectors > 1 || (first += kTerms) >= members) break;
         load_from(first);
       }
@@ -53,21 +55,35 @@ __device__ __forceinline__ void fold_shaped(const Fold& f) {
   }
 }
 
-template <class Type>
-__device__ __noinline__ void fold_typed(Fold f) {
-  // Only the types that models use are worth a second shape's time to compile.
-  if constexpr (std::is_same_v<typename Type::Wide, float>) {
-    if (lane.members <= 2) return fold_shaped<Type, 4, 2>(f);
+// A kernel is built around one of these. What models spend their time on has a kernel of its own.
+template <class Element, int kMostMembers>
+struct SumOf {
+  static constexpr bool kReduces = true, kScales = false;
+  static __device__ __forceinline__ void fold(int, const Fold& f) {
+    fold_shaped<Real<Element, float>, (kMostMembers == 2 ? 8 : 8 / kMostMembers), kMostMembers,
+                true>(f);
   }
-  fold_shaped<Type, 1, 4>(f);
-}
+};
 
-__device__ __forceinline__ void fold(int dtype, const Fold& f) {
-  with_type(dtype, f.op, [&](auto type) { fold_typed<decltype(type)>(f); });
-}
+struct AnyReduction {
+  static constexpr bool kReduces = true, kScales = true;
+  template <class Type>
+  static __device__ __noinline__ void fold_typed(Fold f) {
+    lane.members <= 2 ? fold_shaped<Type, 4, 2, false>(f) : fold_shaped<Type, 1, 4, false>(f);
+  }
+  static __device__ __forceinline__ void fold(int dtype, const Fold& f) {
+    with_type(dtype, f.op, [&](auto type) { fold_typed<decltype(type)>(f); });
+  }
+};
+
+struct NoReduction {
+  static constexpr bool kReduces = false, kScales = false;
+  static __device__ void fold(int, const Fold&) {}
+};
 
 // Multiplies staged elements by the call's factor, in place.
-static __device__ __noinline__ void scale(const CollectiveArgs& args, uint8_t* staged, int bytes) {
+__device__ __forceinline__ void scale(const CollectiveArgs& args, uint8_t* staged, int bytes) {
+  if (threadIdx.x >= kLaneThreads) return;
   double factor = args.factor;
   if (args.factor_at) {
     with_real(args.factor_dtype, [&](auto type) {
@@ -77,11 +93,12 @@ static __device__ __noinline__ void scale(const CollectiveArgs& args, uint8_t* s
   }
   with_real(args.dtype, [&](auto type) {
     using Type = decltype(type);
+#pragma unroll 1
     for (int at = threadIdx.x * kVectorBytes; at < bytes; at += kLaneThreads * kVectorBytes) {
-      Accumulator<Type> elements(load_vector(staged + at));
+      Accumulator<Type> elements(load_word<uint4>(staged + at));
 #pragma unroll
       for (auto& value : elements.values) value = times(value, typename Type::Wide(factor));
-      store_vector(staged + at, kVectorBytes, elements.rounded());
+      store_word(staged + at, elements.rounded());
     }
   });
 }

@@ -1,4 +1,5 @@
-// All inline PTX. System scope reaches other GPUs and the host; GPU scope reaches this GPU's blocks.
+// All inline PTX. System scope reaches other GPUs and the host; GPU scope reaches this GPU's
+// blocks.
 #pragma once
 
 #include <cstdint>
@@ -41,7 +42,8 @@ __device__ __forceinline__ uint64_t clock_nanos() {
   return nanos;
 }
 
-// Counts a block in. The block that gets the last count sees what all the others wrote before theirs.
+// Counts a block in. The block that gets the last count sees what all the others wrote before
+// theirs.
 __device__ __forceinline__ uint32_t add_acquire_release(uint32_t* word, uint32_t value) {
   uint32_t old;
   asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"

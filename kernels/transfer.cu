@@ -44,7 +44,8 @@ extern "C" __global__ void transfer_post(const __grid_constant__ TransferArgs ar
 __device__ bool may_end(const TransferArgs& args, TransferWindow& window) {
   if (load_relaxed(&args.link->broken)) return true;
   if (args.seat < 0) {
-    if (load_relaxed(&window.unfinished) == 0) store_relaxed(&window.dismissed, args.transfer.serial);
+    if (load_relaxed(&window.unfinished) == 0)
+      store_relaxed(&window.dismissed, args.transfer.serial);
     return load_relaxed(&window.dismissed) == args.transfer.serial;
   }
   const Seat& seat = window.seats[args.seat];
@@ -62,7 +63,7 @@ __device__ void learn_posts(TransferWindow& window) {
 }
 
 // The last warp looks out for new posts and for the end. The other threads watch the seats.
-constexpr int kWatchers = kLaneThreads - 32;
+constexpr int kWatchers = kLaneThreads - kWarpThreads;
 
 template <class Visit>
 __device__ void for_own_unfinished_seats(TransferWindow& window, Visit visit) {
@@ -93,11 +94,12 @@ __device__ bool serve(const TransferArgs& args, TransferWindow& window) {
       if (peer < 0 || at == args.seat) peer = window.seats[at].transfer.peer;
     });
     ending = peer >= 0 && !await(args.link, peer, [&] {
-      for_own_unfinished_seats(window, [&](int at) {
-        if (Mover(args, window, at).can_advance()) ready[atomicAdd(&ready_count, 1)] = at, stirred = true;
-      });
-      return bool(stirred);
-    });
+               for_own_unfinished_seats(window, [&](int at) {
+                 if (Mover(args, window, at).can_advance())
+                   ready[atomicAdd(&ready_count, 1)] = at, stirred = true;
+               });
+               return bool(stirred);
+             });
   }
   if (__syncthreads_or(ending)) return false;
   if (new_posts) learn_posts(window);
@@ -106,7 +108,7 @@ __device__ bool serve(const TransferArgs& args, TransferWindow& window) {
   return true;
 }
 
-extern "C" __global__ void __launch_bounds__(kLaneThreads, 2)
+extern "C" __global__ void __launch_bounds__(kLaneThreads, 3)
     transfer_move(const __grid_constant__ TransferArgs args) {
   TransferWindow& window = window_of(args, args.rank);
   uint32_t* const lock = &window.locks[blockIdx.x];

@@ -1,6 +1,6 @@
 // One lane's part in sends and receives. A sender offers its tag. Each lane of the receiver matches
-// the offer, promises it the next steps of its ring from that sender, and answers. Then the sender's
-// lane fills those steps and the receiver's drains them. Lanes never wait for each other.
+// the offer, promises it the next steps of its ring from that sender, and answers. Then the
+// sender's lane fills those steps and the receiver's drains them. Lanes never wait for each other.
 #pragma once
 
 #include "link.cuh"
@@ -49,7 +49,7 @@ struct Mover {
 
   // Pieces are dealt to the lanes in turn, and are small enough to give each of them some.
   __device__ uint32_t piece_bytes() const {
-    constexpr uint64_t kUnit = kLaneThreads * kVectorBytes;
+    constexpr uint64_t kUnit = kSpanBytes;
     return min((transfer.bytes / (kUnit * args.lanes) + 1) * kUnit, uint64_t(args.slot_bytes));
   }
 
@@ -71,9 +71,8 @@ struct Mover {
   }
 
   __device__ bool complete() const {
-    return share.next == share.end &&
-           (!transfer.sending || share.first == share.end ||
-            load_acquire(&pair.drained[lane]) >= share.end);
+    return share.next == share.end && (!transfer.sending || share.first == share.end ||
+                                       load_acquire(&pair.drained[lane]) >= share.end);
   }
 
   __device__ bool can_advance() const {
@@ -95,9 +94,11 @@ struct Mover {
     if (fits || lane != 0 || transfer.dtype == kRefusedDtype) return;
     const uint64_t rank = args.rank, peer = transfer.peer, dtype = transfer.dtype;
     if (transfer.sending)
-      report(args.link, {kReportTransferDiffers, rank, peer, dtype, other.dtype, transfer.bytes, other.bytes});
+      report(args.link,
+             {kReportTransferDiffers, rank, peer, dtype, other.dtype, transfer.bytes, other.bytes});
     else
-      report(args.link, {kReportTransferDiffers, peer, rank, other.dtype, dtype, other.bytes, transfer.bytes});
+      report(args.link,
+             {kReportTransferDiffers, peer, rank, other.dtype, dtype, other.bytes, transfer.bytes});
   }
 
   __device__ void match() const {
@@ -115,7 +116,8 @@ struct Mover {
     }
     __syncthreads();
     // An offer that is announced and not yet taken cannot change under these reads.
-    for (int at = threadIdx.x, used = load_relaxed(&pair.seats_used); at < used; at += kLaneThreads) {
+    for (int at = threadIdx.x, used = load_relaxed(&pair.seats_used); at < used;
+         at += kLaneThreads) {
       const Terms offer = read_terms(pair.offers[at]);
       const bool taken = uint32_t(offer.ticket) == pair.taken[lane][at];
       if (!taken && offer.ticket <= share.offers_seen && offer.key == transfer.tag)

@@ -4,10 +4,12 @@ import (
 	"context"
 	"math/bits"
 	"reflect"
+	"slices"
 
 	"github.com/mooncake-go/mooncake/internal/cuda"
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/reduce"
 	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
 	"github.com/mooncake-go/mooncake/kernels"
 	"github.com/mooncake-go/mooncake/tensor"
@@ -18,6 +20,7 @@ const (
 	deviceDirectBytes = 768 << 10
 	// leastLaneBytes is the least work for which another lane is worth its flags.
 	leastLaneBytes = 4 << 10
+	warpThreads    = 32
 )
 
 var (
@@ -28,19 +31,46 @@ var (
 
 // Device launches one team's collectives on a GPU. One goroutine at a time may use it.
 type Device struct {
-	team             *node.Team
-	kernel, setParts cuda.Kernel
+	team    *node.Team
+	kernels map[string]cuda.Kernel
 	// lanes is 0 until the peers' windows are mapped.
 	lanes int
 }
 
 // NewDevice loads the kernels.
 func NewDevice(team *node.Team, gpu *cuda.Device) (*Device, error) {
-	loaded, err := kernels.Load(gpu, "collective", "collective", "set_parts")
+	names := []string{"set_parts", "copy_parts", "reduce_any"}
+	for _, bySize := range sumKernels {
+		names = append(names, bySize[:]...)
+	}
+	slices.Sort(names)
+	loaded, err := kernels.Load(gpu, "collective", names...)
 	if err != nil {
 		return nil, err
 	}
-	return &Device{team: team, kernel: loaded[0], setParts: loaded[1]}, nil
+	d := &Device{team: team, kernels: map[string]cuda.Kernel{}}
+	for i, name := range names {
+		d.kernels[name] = loaded[i]
+	}
+	return d, nil
+}
+
+// sumKernels are for up to 2, up to 4, and more ranks.
+var sumKernels = map[tensor.DType][3]string{
+	tensor.Float16:  {"sum_float16_2", "sum_float16_4", "sum_float16_many"},
+	tensor.BFloat16: {"sum_bfloat16_2", "sum_bfloat16_4", "sum_bfloat16_many"},
+	tensor.Float32:  {"sum_float32_2", "sum_float32_4", "sum_float32_many"},
+}
+
+func kernelFor(c *Call) string {
+	bySize, special := sumKernels[c.dtype]
+	switch {
+	case !c.reduces:
+		return "copy_parts"
+	case special && (c.Reduction.Op == reduce.Sum || c.Reduction.Op == reduce.Avg):
+		return bySize[min((c.size-1)/2, 2)]
+	}
+	return "reduce_any"
 }
 
 // Launch enqueues a call that has passed Check, or a Refusal.
@@ -62,7 +92,7 @@ func (d *Device) Launch(ctx context.Context, window *nvlink.Window, order *cuda.
 		if err := d.passParts(stream, c, args); err != nil {
 			return err
 		}
-		return cuda.Launch(stream, d.kernel, cuda.Grid{Blocks: blocks, Threads: layout.LaneThreads}, args)
+		return cuda.Launch(stream, d.kernels[kernelFor(c)], cuda.Grid{Blocks: blocks, Threads: layout.LaneThreads + warpThreads}, args)
 	})
 	if err != nil {
 		return d.team.Abandon(err)
@@ -131,7 +161,7 @@ func (d *Device) passParts(stream cuda.Stream, c *Call, args *layout.CollectiveA
 	for first := 0; first < c.size; first += len(batch.Parts) {
 		fill(batch.Parts[:], first)
 		batch.To = layout.Ptr[layout.Part](uint64(args.Window) + uint64(partsField.Offset+uintptr(first)*partsField.Type.Elem().Size()))
-		if err := cuda.Launch(stream, d.setParts, cuda.Grid{Blocks: 1, Threads: len(batch.Parts)}, &batch); err != nil {
+		if err := cuda.Launch(stream, d.kernels["set_parts"], cuda.Grid{Blocks: 1, Threads: len(batch.Parts)}, &batch); err != nil {
 			return err
 		}
 	}

@@ -11,12 +11,12 @@ const (
 	// AttemptShift is where a signal's stamp holds its attempt, above the count of rounds.
 	AttemptShift = 48
 
-	// A lane is a block of LaneThreads threads, which waits only for the same lane of its peers.
+	// A lane is a block in which LaneThreads threads move data. It waits only for the same lane of its peers.
 	// Each step moves at most SlotBytes through one of its LaneSlots slots.
 	MaxLanes    = 64
-	LaneThreads = 512
+	LaneThreads = 256
 	SlotBytes   = 32 << 10
-	LaneSlots   = 7
+	LaneSlots   = 8
 
 	// InlineParts is how many ranks' parts fit in a launch's arguments.
 	InlineParts = 16

@@ -28,7 +28,9 @@ const (
 
 	rankVariable  = "MOONCAKE_TEST_RANK"
 	storeVariable = "MOONCAKE_TEST_STORE"
-	dyingWords    = "this rank now kills itself"
+	// wrapperVariable holds a command, such as a sanitizer, that each rank's process runs under.
+	wrapperVariable = "MOONCAKE_TEST_WRAPPER"
+	dyingWords      = "this rank now kills itself"
 )
 
 func init() {
@@ -81,7 +83,8 @@ func Processes(t *testing.T, size int, body func(r *Rank)) {
 	var ranks sync.WaitGroup
 	for rank := range size {
 		ranks.Go(func() {
-			command := exec.CommandContext(t.Context(), os.Args[0], "-test.run="+pattern, "-test.v", "-test.timeout=5m")
+			words := append(strings.Fields(os.Getenv(wrapperVariable)), os.Args[0], "-test.run="+pattern, "-test.v", "-test.timeout=5m")
+			command := exec.CommandContext(t.Context(), words[0], words[1:]...)
 			command.Env = append(os.Environ(), fmt.Sprint(rankVariable, "=", rank), storeVariable+"="+address,
 				"GORACE=atexit_sleep_ms=0")
 			output, err := command.CombinedOutput()

@@ -1,0 +1,104 @@
+// The data that one lane of a collective moves in one step.
+#pragma once
+
+#include "agreement.cuh"
+#include "fold.cuh"
+
+template <class Reduction>
+struct Step {
+  const CollectiveArgs& args;
+  // Where the step lies in every part, and its slot in every window.
+  uint64_t at;
+  uint32_t slot_offset;
+
+  // A peer may still be reading the last call's slots until its header for this call arrives. So
+  // first steps take turns between two slots, and later ones go round `depth` others.
+  __device__ Step(const CollectiveArgs& args, int step, unsigned depth)
+      : args(args), at((uint64_t{gridDim.x} * step + blockIdx.x) << args.piece_shift) {
+    const int slot = step == 0 ? lane.call % 2 : 2 + (step - 1) % depth;
+    slot_offset = args.window->slots[slot][blockIdx.x] - reinterpret_cast<uint8_t*>(args.window);
+  }
+
+  __device__ int within(uint64_t size) const {
+    return bytes_within(size, at, 1 << args.piece_shift);
+  }
+
+  __device__ uint8_t* slot(int index) const {
+    return reinterpret_cast<uint8_t*>(lane.windows[index]) + slot_offset;
+  }
+
+  // Where in a slot the piece for a rank begins.
+  __device__ int place_of(int rank) const {
+    return args.splits_input ? rank << args.piece_shift : 0;
+  }
+
+  __device__ const Part& part_of(int index) const { return parts_of(args)[lane.ranks[index]]; }
+
+  __device__ const Part& own_part() const {
+    return args.splits_input ? parts_of(args)[args.rank] : args.whole;
+  }
+
+  __device__ bool scales() const { return Reduction::kScales && args.op == kPremulSum; }
+
+  // A fold reads this rank's term straight from its input, if that is as good as a slot.
+  __device__ bool folds_from_input() const {
+    return Reduction::kReduces && !scales() &&
+           aligned(own_part().given, within(own_part().sizes.given), kVectorBytes);
+  }
+
+  __device__ void stage() const {
+    uint8_t* const own_slot = slot(lane.own_index);
+    const bool each = args.splits_input || args.take == kTakeRelayed;
+    const int skipped = each && folds_from_input() ? lane.own_index : -1;
+    const int whole = within(args.splits_input ? args.header.longest : args.whole.sizes.given);
+    const int longest = args.take == kTakeRelayed ? min(whole, lane.shard_bytes) : whole;
+    move(each ? lane.members : 1, longest, [&](int index) {
+      if (index == skipped) return Range{};
+      if (args.splits_input) {
+        const Part& part = part_of(index);
+        return Range{own_slot + place_of(lane.ranks[index]), part.given + at,
+                     within(part.sizes.given)};
+      }
+      const int from = index * lane.shard_bytes;
+      return Range{own_slot + from, args.whole.given + at + from, min(whole - from, longest)};
+    });
+    if (scales()) {
+      __syncthreads();
+      scale(args, own_slot, args.splits_input ? args.size << args.piece_shift : whole);
+    }
+  }
+
+  // Reduces the step into the output, or this rank's shard of it into its slot for all to collect.
+  __device__ void reduce() const {
+    const bool relayed = args.take == kTakeRelayed;
+    const int from = relayed ? lane.own_index * lane.shard_bytes : 0;
+    const int place = place_of(args.rank) + from;
+    uint8_t* const staged = slot(lane.own_index) + place;
+    const int bytes = relayed ? min(within(args.whole.sizes.given) - from, lane.shard_bytes)
+                              : within(args.whole.sizes.taken);
+    if (threadIdx.x >= kLaneThreads) return;
+    Reduction::fold(args.dtype,
+                    {relayed ? staged : args.whole.taken + at, slot_offset + place,
+                     folds_from_input() ? own_part().given + at + from : staged, bytes, args.op});
+  }
+
+  // Copies from the members' slots to the output.
+  __device__ void collect() const {
+    const bool from_root = !Reduction::kReduces && args.take == kTakeRoot;
+    const bool parted = !Reduction::kReduces && args.take == kTakeParts;
+    if (from_root && args.even && args.rank == args.root) return;
+    const int place = place_of(args.rank);
+    const int whole = within(parted ? args.header.longest : args.whole.sizes.taken);
+    const int longest = args.take == kTakeRelayed ? min(whole, lane.shard_bytes) : whole;
+    move(from_root ? 1 : lane.members, longest, [&](int index) {
+      if (parted) {
+        const Part& part = part_of(index);
+        return Range{part.taken + at, slot(index) + place, within(part.sizes.taken)};
+      }
+      const int from = index * lane.shard_bytes;
+      return Range{args.whole.taken + at + from,
+                   slot(from_root ? lane.root_index : index) + place + from,
+                   min(whole - from, longest)};
+    });
+  }
+};

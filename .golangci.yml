@@ -1,0 +1,30 @@
+version: "2"
+linters:
+  enable: [depguard, errorlint, gocritic, misspell, nolintlint, revive, unconvert, unparam, usestdlibvars]
+  settings:
+    errcheck:
+      exclude-functions:
+        - (*github.com/mooncake-go/mooncake/pg.Group).Close
+        - (*github.com/mooncake-go/mooncake/ep.Buffer).Close
+    revive:
+      rules: [{ name: exported }, { name: package-comments }, { name: var-naming }, { name: error-strings }]
+    # Imports run one way: cgo and cmd -> ep -> pg -> internal -> tensor.
+    depguard:
+      rules:
+        internal:
+          files: ["**/internal/**", "!**/internal/bench/**", "!**/internal/ranktest/**", "!**/rendezvous/**", "!$test"]
+          deny:
+            - pkg: github.com/mooncake-go/mooncake/pg
+            - pkg: github.com/mooncake-go/mooncake/ep
+            - pkg: github.com/mooncake-go/mooncake/gpu
+        pg:
+          files: ["**/pg/**"]
+          deny: [{ pkg: github.com/mooncake-go/mooncake/ep }]
+        leaves:
+          files: ["**/tensor/**", "**/rendezvous/*.go", "!$test"]
+          deny: [{ pkg: github.com/mooncake-go/mooncake }]
+formatters:
+  enable: [gofmt]
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

@@ -2,6 +2,7 @@
 #include <pybind11/chrono.h>
 
 #include "process_group.h"
+#include "routes.h"
 
 PYBIND11_MODULE(mooncake_shim, module) {
   using namespace mooncake;
@@ -11,5 +12,6 @@ PYBIND11_MODULE(mooncake_shim, module) {
   module.def("configure",
              [](std::string kernel_dir) { mooncake_configure(kernel_dir.data(), Interrupted); });
   module.def("shutdown_at_exit", Group::ShutdownAllAtExit);
+  AddRoutes();
   BindProcessGroup(module);
 }

@@ -197,6 +197,48 @@ int64_t mooncake_work_source(mooncake_handle work);
 typedef void (*mooncake_listener)(uintptr_t token);
 void mooncake_work_notify(mooncake_handle work, mooncake_listener listener, uintptr_t token);
 
+// ---- Expert parallelism
+
+// A view with its extents, of which only the first three are given. dims is -1 for no tensor.
+typedef struct {
+  mooncake_view view;
+  int64_t dims, sizes[3];
+} mooncake_tensor;
+
+typedef struct {
+  int64_t max_tokens, hidden, experts;
+} mooncake_expert_shape;
+
+typedef enum { MOONCAKE_WHOLE, MOONCAKE_SEND_ONLY, MOONCAKE_ASYNC } mooncake_expert_mode;
+
+// A dispatch, whose out is the received rows, or a combine.
+typedef struct {
+  bool combines, zero_copy;
+  mooncake_expert_mode mode;
+  mooncake_stream stream;
+  int64_t timeout_us;
+  mooncake_expert_shape shape;
+  mooncake_tensor x, ids, weights, active, out;
+  mooncake_view scales, counts, sources, ranges, routes;
+  // If set, the call is refused for this reason.
+  char* refusal;
+  // Set by a call that leaves something to mooncake_expert_finish.
+  mooncake_handle pending;
+} mooncake_expert_call;
+
+mooncake_status mooncake_expert_size_hint(mooncake_expert_shape shape, int64_t ranks,
+                                          int64_t* bytes);
+// Also checks the shape.
+mooncake_status mooncake_expert_routes_length(mooncake_expert_shape shape, int64_t ranks,
+                                              int64_t* length);
+mooncake_status mooncake_expert_open(mooncake_handle group, int64_t bytes, mooncake_handle* buffer);
+mooncake_status mooncake_expert_close(mooncake_handle buffer);
+mooncake_status mooncake_expert_start(mooncake_handle buffer, mooncake_expert_call* call);
+mooncake_status mooncake_expert_finish(mooncake_handle pending, mooncake_stream stream);
+mooncake_status mooncake_expert_error(mooncake_handle buffer);
+mooncake_status mooncake_expert_combine_buffer(mooncake_handle buffer, int32_t device,
+                                               mooncake_expert_shape shape, uint64_t* address);
+
 #ifdef __cplusplus
 }
 #endif

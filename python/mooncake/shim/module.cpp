@@ -1,6 +1,7 @@
 // The shim's one translation unit: PyTorch's headers take most of the time to compile.
 #include <pybind11/chrono.h>
 
+#include "expert_buffer.h"
 #include "process_group.h"
 #include "routes.h"
 
@@ -14,4 +15,5 @@ PYBIND11_MODULE(mooncake_shim, module) {
   module.def("shutdown_at_exit", Group::ShutdownAllAtExit);
   AddRoutes();
   BindProcessGroup(module);
+  BindExpertBuffer(module);
 }

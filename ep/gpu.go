@@ -1,7 +1,6 @@
 package ep
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"reflect"
@@ -27,11 +26,9 @@ type gpuPlane struct {
 	// host has the boards, on which ranks agree on their GPU memory.
 	host  *hostPlane
 	bytes int
-	// window is nil before the first call and after close.
-	window atomic.Pointer[nvlink.Window]
+	// plane is nil before the first call and after close.
+	plane atomic.Pointer[nvlink.Plane]
 
-	side              cuda.Stream
-	order             *cuda.Order
 	dispatch, combine cuda.Kernel
 	blocks            int
 	areas             []*combineWindow
@@ -42,7 +39,7 @@ func (g *gpuPlane) admit(ctx context.Context, c *call) error {
 	if c.kind != refusing {
 		needed = c.shape().bufferBytes(c.topK)
 	}
-	if g.window.Load() == nil {
+	if g.plane.Load() == nil {
 		wanted := max(g.bytes, needed)
 		if g.bytes == 0 {
 			wanted = max(wanted, unsizedBytes)
@@ -53,8 +50,8 @@ func (g *gpuPlane) admit(ctx context.Context, c *call) error {
 	}
 	switch {
 	case c.kind == refusing:
-		if c.Stream.Device != g.side.Device.Ordinal {
-			c.Stream.Handle = g.side.Handle
+		if c.Stream.Device != g.side().Device.Ordinal {
+			c.Stream.Handle = g.side().Handle
 		}
 		return nil
 	case needed > g.bytes:
@@ -64,7 +61,7 @@ func (g *gpuPlane) admit(ctx context.Context, c *call) error {
 }
 
 func (g *gpuPlane) checkDevice(device int) error {
-	if own := g.side.Device.Ordinal; device != own {
+	if own := g.side().Device.Ordinal; device != own {
 		return fault.Argument("the call is on device cuda:%d, but this buffer uses cuda:%d", device, own)
 	}
 	return nil
@@ -75,8 +72,6 @@ func (g *gpuPlane) open(ctx context.Context, ordinal, wanted int) error {
 	if err != nil {
 		return err
 	}
-	// Loading a kernel may wait for those that are running, so both come before the window, without
-	// which no peer launches one that waits for this rank.
 	dispatch, err := kernels.Load(device, "dispatch", "dispatch")
 	if err != nil {
 		return err
@@ -89,29 +84,24 @@ func (g *gpuPlane) open(ctx context.Context, ordinal, wanted int) error {
 	if g.bytes, err = g.host.agreeOnBytes(ctx, wanted); err != nil {
 		return err
 	}
-	if g.side, err = device.NewStream(cuda.Urgent); err != nil {
+	plane, err := nvlink.OpenPlane(g.team, device, "experts on the GPU", gpuHeadBytes+layout.ExpertSlots*g.slotBytes())
+	if err != nil {
 		return err
 	}
-	if g.order, err = device.NewOrder(); err != nil {
-		return errors.Join(err, g.side.Destroy())
-	}
-	window, err := nvlink.Open(g.team, device, "experts on the GPU", gpuHeadBytes+layout.ExpertSlots*g.slotBytes())
-	if err != nil {
-		g.order.Destroy()
-		return errors.Join(err, g.side.Destroy())
-	}
-	g.window.Store(window)
-	err = window.Map(ctx, g.team.View().Others...)
+	g.plane.Store(plane)
+	err = plane.Map(ctx, g.team.View().Others...)
 	// Two blocks fit on a multiprocessor, so this leaves half of a shared GPU for other work.
-	g.blocks = window.Share()
+	g.blocks = plane.Share()
 	return err
 }
+
+func (g *gpuPlane) side() cuda.Stream { return g.plane.Load().Side }
 
 func (g *gpuPlane) slotBytes() int { return aligned(g.bytes / layout.ExpertSlots) }
 
 // takeError returns the buffer's failure, or else a kernel's report, which it returns only once.
 func (g *gpuPlane) takeError() error {
-	window := g.window.Load()
+	window := g.plane.Load()
 	if window == nil {
 		return g.team.Err()
 	}
@@ -134,26 +124,21 @@ func (g *gpuPlane) takeError() error {
 }
 
 func (g *gpuPlane) drain() error {
-	if g.window.Load() == nil {
+	if g.plane.Load() == nil {
 		return nil
 	}
-	return nvlink.Await(context.Background(), g.order.Last().Done)
+	return nvlink.Await(context.Background(), g.plane.Load().Order.Last().Done)
 }
 
 // close follows the team's end, which has stopped every kernel's wait.
 func (g *gpuPlane) close() error {
-	window := g.window.Swap(nil)
-	if window == nil {
+	plane := g.plane.Swap(nil)
+	if plane == nil {
 		return nil
 	}
-	err := nvlink.Await(context.Background(), g.order.Last().Done)
-	if g.order.Captured() {
-		// A replay may be running on any stream.
-		err = cmp.Or(err, g.side.Device.Synchronize())
-	}
-	g.order.Destroy()
+	err := plane.Close()
 	for _, area := range g.areas {
 		err = errors.Join(err, area.window.Close())
 	}
-	return errors.Join(err, g.side.Destroy(), window.Close())
+	return err
 }

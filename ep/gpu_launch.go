@@ -26,9 +26,9 @@ func (g *gpuPlane) run(ctx context.Context, c *call, number uint64, h halves) er
 			return g.team.Abandon(err)
 		}
 	}
-	stream := cuda.Stream{Device: g.side.Device, Handle: c.Stream.Handle}
+	stream := cuda.Stream{Device: g.side().Device, Handle: c.Stream.Handle}
 	grid, args := cuda.Grid{Blocks: g.blocks, Threads: layout.ExpertThreads}, g.arguments(c, number, h)
-	err := g.order.Append(stream, func() error {
+	err := g.plane.Load().Order.Append(stream, func() error {
 		if c.kind == combining {
 			return cuda.Launch(stream, g.combine, grid, g.combineArguments(c, args))
 		}
@@ -41,7 +41,7 @@ func (g *gpuPlane) run(ctx context.Context, c *call, number uint64, h halves) er
 }
 
 func (g *gpuPlane) arguments(c *call, number uint64, h halves) layout.ExpertArgs {
-	window, s, handle := g.window.Load(), c.shape(), &c.received.Handle
+	window, s, handle := g.plane.Load(), c.shape(), &c.received.Handle
 	routes := handle.Routes.Address()
 	return layout.ExpertArgs{
 		Link: window.Link(), Window: layout.Ptr[layout.ExpertWindow](window.Local()),
@@ -76,9 +76,9 @@ func (g *gpuPlane) combineArguments(c *call, shared layout.ExpertArgs) *layout.C
 
 // fork runs a whole call on the buffer's own stream, after the work that the call's stream has now.
 func (g *gpuPlane) fork(ctx context.Context, c *call, number uint64) (*nvlink.Launch, error) {
-	from := cuda.Stream{Device: g.side.Device, Handle: c.Stream.Handle}
-	c.Stream.Handle = g.side.Handle
-	launch, err := nvlink.Fork(from, g.side, func() error { return g.run(ctx, c, number, halves{sends: true, receives: true}) })
+	from := cuda.Stream{Device: g.side().Device, Handle: c.Stream.Handle}
+	c.Stream.Handle = g.side().Handle
+	launch, err := nvlink.Fork(from, g.side(), func() error { return g.run(ctx, c, number, halves{sends: true, receives: true}) })
 	if err != nil {
 		return nil, g.team.Abandon(err)
 	}

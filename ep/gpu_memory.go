@@ -66,7 +66,7 @@ func (g *gpuPlane) windowFor(shape Shape) *combineWindow {
 }
 
 func (g *gpuPlane) combineArea(_ context.Context, device int, shape Shape, area int) (tensor.View, error) {
-	if g.window.Load() == nil {
+	if g.plane.Load() == nil {
 		return tensor.View{}, fault.Argument("the next combine buffer follows a dispatch on the same device")
 	}
 	if err := g.checkDevice(device); err != nil {
@@ -79,7 +79,7 @@ func (g *gpuPlane) combineArea(_ context.Context, device int, shape Shape, area 
 		}
 		w = &combineWindow{areaBytes: shape.areaBytes()}
 		var err error
-		if w.window, err = nvlink.Open(g.team, g.side.Device, fmt.Sprint("combine ", w.areaBytes), combineAreas*w.areaBytes); err != nil {
+		if w.window, err = nvlink.Open(g.team, g.side().Device, fmt.Sprint("combine ", w.areaBytes), combineAreas*w.areaBytes); err != nil {
 			return tensor.View{}, err
 		}
 		g.host.board(g.team.Rank()).areaBytes[len(g.areas)].Store(int64(w.areaBytes))

@@ -21,13 +21,11 @@ import (
 // makes none needs no GPU memory, and programs may pick their GPU after making their groups.
 type devicePlane struct {
 	team *node.Team
-	// window is nil before the first call and after close.
-	window atomic.Pointer[nvlink.Window]
+	// plane is nil before the first call and after close.
+	plane atomic.Pointer[nvlink.Plane]
 
 	// mu is held while work is enqueued.
 	mu          sync.Mutex
-	side        cuda.Stream
-	order       *cuda.Order
 	collectives *collective.Device
 	transfers   *p2p.Device
 }
@@ -38,15 +36,16 @@ func (d *devicePlane) attach(stream gpu.Stream) (cuda.Stream, error) {
 	if err := d.team.Err(); err != nil {
 		return cuda.Stream{}, err
 	}
-	if d.window.Load() == nil {
+	if d.plane.Load() == nil {
 		if err := d.open(stream.Device); err != nil {
 			return cuda.Stream{}, d.team.Abandon(err)
 		}
 	}
-	if own := d.side.Device.Ordinal; stream.Device != own {
-		return d.side, fault.Argument("the call is on device cuda:%d, but this group uses cuda:%d", stream.Device, own)
+	side := d.plane.Load().Side
+	if own := side.Device.Ordinal; stream.Device != own {
+		return side, fault.Argument("the call is on device cuda:%d, but this group uses cuda:%d", stream.Device, own)
 	}
-	return cuda.Stream{Device: d.side.Device, Handle: stream.Handle}, nil
+	return cuda.Stream{Device: side.Device, Handle: stream.Handle}, nil
 }
 
 func (d *devicePlane) open(ordinal int) error {
@@ -54,27 +53,15 @@ func (d *devicePlane) open(ordinal int) error {
 	if err != nil {
 		return err
 	}
-	// Loading a kernel may wait for those that are running, so all come before the window, without
-	// which no peer launches one that waits for this rank.
 	if d.collectives, err = collective.NewDevice(d.team, device); err != nil {
 		return err
 	}
 	if d.transfers, err = p2p.NewDevice(d.team, device, collective.DeviceWindowBytes); err != nil {
 		return err
 	}
-	if d.side, err = device.NewStream(cuda.Urgent); err != nil {
-		return err
-	}
-	if d.order, err = device.NewOrder(); err != nil {
-		return errors.Join(err, d.side.Destroy())
-	}
-	window, err := nvlink.Open(d.team, device, "gpu", collective.DeviceWindowBytes+p2p.DeviceWindowBytes(d.team.Size()))
-	if err != nil {
-		d.order.Destroy()
-		return errors.Join(err, d.side.Destroy())
-	}
-	d.window.Store(window)
-	return nil
+	plane, err := nvlink.OpenPlane(d.team, device, "gpu", collective.DeviceWindowBytes+p2p.DeviceWindowBytes(d.team.Size()))
+	d.plane.Store(plane)
+	return err
 }
 
 func (d *devicePlane) collective(ctx context.Context, stream gpu.Stream, c *collective.Call) error {
@@ -87,7 +74,7 @@ func (d *devicePlane) collective(ctx context.Context, stream gpu.Stream, c *coll
 	if refusal != nil {
 		*c = collective.Refusal(d.team.Rank(), d.team.Size())
 	}
-	if err := d.collectives.Launch(ctx, d.window.Load(), d.order, s, c); err != nil {
+	if err := d.collectives.Launch(ctx, d.plane.Load(), s, c); err != nil {
 		return err
 	}
 	if refusal != nil || c.Kind == collective.Refused {
@@ -108,11 +95,11 @@ func (d *devicePlane) transfer(ctx context.Context, stream gpu.Stream, m p2p.Mes
 	if s.Device == nil {
 		return nil, refusal
 	}
-	if err := d.window.Load().Map(ctx, m.Peer); err != nil {
+	if err := d.plane.Load().Map(ctx, m.Peer); err != nil {
 		return nil, err
 	}
 	m.Refused = m.Refused || refusal != nil
-	transfer, err := d.transfers.Post(d.window.Load(), s, m, willJoin && !m.Refused)
+	transfer, err := d.transfers.Post(d.plane.Load().Window, s, m, willJoin && !m.Refused)
 	if err == nil && m.Refused && transfer.Captured() {
 		// Nothing else will join a refusal, and a graph must.
 		err = transfer.Join(ctx, s)
@@ -124,7 +111,7 @@ func (d *devicePlane) transfer(ctx context.Context, stream gpu.Stream, m p2p.Mes
 func (d *devicePlane) fork(stream gpu.Stream, calls func(gpu.Stream) error) (*nvlink.Launch, error) {
 	d.mu.Lock()
 	s, err := d.attach(stream)
-	side := d.side
+	plane := d.plane.Load()
 	d.mu.Unlock()
 	if s.Device == nil {
 		return nil, err
@@ -133,12 +120,12 @@ func (d *devicePlane) fork(stream gpu.Stream, calls func(gpu.Stream) error) (*nv
 		// On the wrong device each of the calls refuses itself.
 		return nil, calls(stream)
 	}
-	return nvlink.Fork(s, side, func() error { return calls(gpu.Stream{Device: stream.Device, Handle: side.Handle}) })
+	return nvlink.Fork(s, plane.Side, func() error { return calls(gpu.Stream{Device: stream.Device, Handle: plane.Side.Handle}) })
 }
 
 // takeError returns the group's failure, or else a kernel's report, which it returns only once.
 func (d *devicePlane) takeError() error {
-	window := d.window.Load()
+	window := d.plane.Load()
 	if window == nil {
 		return d.team.Err()
 	}
@@ -153,19 +140,19 @@ func (d *devicePlane) takeError() error {
 }
 
 func (d *devicePlane) drain(ctx context.Context) error {
-	if d.window.Load() == nil {
+	if d.plane.Load() == nil {
 		return nil
 	}
 	return nvlink.Await(ctx, func() (bool, error) {
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		if d.window.Load() == nil {
+		if d.plane.Load() == nil {
 			return true, nil
 		}
 		if done, err := d.transfers.JoinedAreDone(); !done {
 			return false, err
 		}
-		return d.order.Last().Done()
+		return d.plane.Load().Order.Last().Done()
 	})
 }
 
@@ -173,15 +160,9 @@ func (d *devicePlane) drain(ctx context.Context) error {
 func (d *devicePlane) close() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	window := d.window.Swap(nil)
-	if window == nil {
+	plane := d.plane.Swap(nil)
+	if plane == nil {
 		return nil
 	}
-	err := nvlink.Await(context.Background(), d.order.Last().Done)
-	if d.order.Captured() {
-		// A replay may be running on any stream.
-		err = errors.Join(err, d.side.Device.Synchronize())
-	}
-	d.order.Destroy()
-	return errors.Join(err, d.transfers.Close(), d.side.Destroy(), window.Close())
+	return errors.Join(d.transfers.Close(), plane.Close())
 }

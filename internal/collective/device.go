@@ -75,20 +75,20 @@ func kernelFor(c *Call) string {
 
 // Launch enqueues a call that has passed Check, or a Refusal.
 // The first one waits until every peer has opened its window.
-func (d *Device) Launch(ctx context.Context, window *nvlink.Window, order *cuda.Order, stream cuda.Stream, c *Call) error {
+func (d *Device) Launch(ctx context.Context, plane *nvlink.Plane, stream cuda.Stream, c *Call) error {
 	if err := d.team.Begin(); err != nil {
 		return err
 	}
 	view := d.team.View()
 	if d.lanes == 0 {
-		if err := window.Map(ctx, view.Others...); err != nil {
+		if err := plane.Map(ctx, view.Others...); err != nil {
 			return err
 		}
 		// Two blocks fit on a multiprocessor, so this leaves half of a shared GPU for other work.
-		d.lanes = min(layout.MaxLanes, window.Share())
+		d.lanes = min(layout.MaxLanes, plane.Share())
 	}
-	args, blocks := d.arguments(window, c, view)
-	err := order.Append(stream, func() error {
+	args, blocks := d.arguments(plane.Window, c, view)
+	err := plane.Order.Append(stream, func() error {
 		if err := d.passParts(stream, c, args); err != nil {
 			return err
 		}

@@ -35,7 +35,8 @@ RUN_TIMEOUT_S = 150
 
 # Forking from a process that has imported PyTorch, and used nothing of it, takes milliseconds.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["ranks"])
+# Before Python 3.12.8 the server lacks our sys.path, and so cannot import this module.
+_processes.set_forkserver_preload(["pytest", "mooncake.pg", "ranks"])
 
 
 @dataclasses.dataclass

@@ -1,0 +1,77 @@
+"""Runs every example as its user would. Each checks its own results."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+from go_programs import REPOSITORY, go_program
+
+from mooncake import _build
+
+EXAMPLES = REPOSITORY / "examples"
+# Go programs use the package's kernels.
+ENVIRONMENT = os.environ | {"MOONCAKE_KERNEL_DIR": str(_build.native_dir() / "kernels")}
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def output_of(command, environments=({},)):
+    """Run the command once in each environment, all at the same time."""
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for environment in environments:
+            process = subprocess.Popen(
+                command,
+                env=ENVIRONMENT | environment,
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(lambda p=process: p.poll() is None and os.killpg(p.pid, signal.SIGTERM))
+        output = "".join(process.communicate(timeout=240)[0] for process in processes)
+    print(output)
+    assert [process.returncode for process in processes] == [0] * len(processes)
+    return output
+
+
+def torchrun(ranks, *command):
+    return output_of([*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", str(ranks), *command])
+
+
+def test_qwen3_moe(device):
+    output = torchrun(4, EXAMPLES / "qwen3_moe.py", "--device", device)
+    assert f"4 ranks on {device}: logits match" in output
+    assert ("CUDA graph on new tokens: logits match" in output) == (device == "cuda")
+    assert "wrong routing, on purpose: logits differ" in output
+
+
+def test_moe_layer(device):
+    output = output_of([sys.executable, EXAMPLES / "moe_layer.py", "--device", device])
+    assert output.count("ms   matches") == 2
+
+
+def go_command(device):
+    return [go_program("examples/go/moe"), *(["-gpu"] if device == "cuda" else [])]
+
+
+def assert_go_ranks_finished(output, ranks, device):
+    for rank in range(ranks):
+        assert f"rank {rank} on {device}" in output
+
+
+def test_go_under_torchrun(device):
+    assert_go_ranks_finished(torchrun(2, "--no-python", *go_command(device)), 2, device)
+
+
+def test_go_with_its_own_store(device):
+    job = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    output = output_of(go_command(device), [job | {"RANK": str(rank)} for rank in range(3)])
+    assert_go_ranks_finished(output, 3, device)

@@ -1,0 +1,104 @@
+package main
+
+import (
+	"encoding/json"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/mooncake-go/mooncake/internal/bench"
+	"github.com/mooncake-go/mooncake/internal/bench/rank"
+)
+
+const benchHelp = `
+
+It starts its own ranks, gives the sides turns, and checks the results of both against an oracle.
+A size is that of a rank's largest buffer: a gather, scatter or all-to-all cuts it into a part for each
+rank. K, M and G are powers of 1024. Repeated sums in place overflow, so only their first call is checked.
+
+With --device cuda, rank r uses GPU r modulo their number. Processes that share a GPU take turns unless
+you have started MPS (nvidia-cuda-mps-control -d), which this command never does.
+
+Operations:`
+
+// benchCommands returns `bench`, what `python -m mooncake bench` becomes, and the Go ranks' command.
+func benchCommands() []*cobra.Command {
+	goRank := &cobra.Command{
+		Use: "bench-rank", Hidden: true, Args: cobra.NoArgs,
+		RunE: func(command *cobra.Command, _ []string) error { return rank.Serve(command.Context()) },
+	}
+	viaGo := benchCommand("mooncake bench", false, func() ([]string, error) {
+		self, err := os.Executable()
+		return []string{self, goRank.Use}, err
+	})
+	viaGo.Use, viaGo.Short = "bench", "Time collectives, dispatch and combine through the Go API, beside Open MPI"
+	viaGo.Long = viaGo.Short + ".\nOn a GPU there is no peer, and dispatch and combine have all ranks in one process." + viaGo.Long
+
+	var python string
+	viaPyTorch := benchCommand("python -m mooncake bench", true, func() ([]string, error) {
+		return []string{python, "-m", "mooncake.bench.rank"}, nil
+	})
+	viaPyTorch.Use, viaPyTorch.Hidden = "bench-pytorch", true
+	viaPyTorch.Long = "Time collectives, dispatch and combine through PyTorch, beside Gloo or, on a GPU, symmetric memory." + viaPyTorch.Long
+	viaPyTorch.Flags().StringVar(&python, "python", "python3", "the interpreter of the ranks")
+	viaPyTorch.SetUsageTemplate(strings.Replace(viaPyTorch.UsageTemplate(), "{{.UseLine}}", "python -m mooncake bench [flags]", 1))
+	return []*cobra.Command{viaGo, viaPyTorch, goRank}
+}
+
+func benchCommand(typed string, pytorch bool, rankCommand func() ([]string, error)) *cobra.Command {
+	config, asJSON := bench.Config{PyTorch: pytorch}, false
+	command := &cobra.Command{
+		Long: benchHelp,
+		Example: "  " + typed + " --ops all_reduce,broadcast --ranks 2,4 --sizes 8,4KiB,1M\n" +
+			"  " + typed + " --device cuda --ops dispatch,combine --ranks 8 --tokens 8,128 --json",
+		Args: cobra.NoArgs,
+		RunE: func(command *cobra.Command, _ []string) (err error) {
+			if config.RankCommand, err = rankCommand(); err != nil {
+				return err
+			}
+			config.Progress = command.ErrOrStderr()
+			ctx, stop := signal.NotifyContext(command.Context(), syscall.SIGTERM)
+			defer stop()
+			report, err := bench.Run(ctx, config)
+			if err != nil {
+				return err
+			}
+			if !asJSON {
+				return report.WriteTable(command.OutOrStdout())
+			}
+			encoder := json.NewEncoder(command.OutOrStdout())
+			encoder.SetIndent("", "  ")
+			return encoder.Encode(report)
+		},
+	}
+	for i, name := range bench.Operations(pytorch) {
+		if i%5 == 0 {
+			command.Long += "\n "
+		}
+		command.Long += " " + name
+	}
+	flags := command.Flags()
+	flags.SortFlags = false
+	flags.StringSliceVar(&config.Operations, "ops", []string{"all_reduce", "dispatch", "combine", "dispatch_combine"}, "operations, or all")
+	flags.IntSliceVar(&config.Ranks, "ranks", []int{2}, "numbers of ranks")
+	flags.StringSliceVar(&config.Sizes, "sizes", []string{"8", "4KiB", "64KiB", "1MiB", "16MiB", "64MiB"}, "sizes in bytes")
+	flags.StringSliceVar(&config.DTypes, "dtype", nil, "any of fp32, fp64, bf16, fp16, int8, int32, int64 (default fp32, or bf16 on cuda)")
+	flags.StringVar(&config.Reduce, "reduce", "", "sum, product, min or max (default max, or sum on cuda)")
+	flags.StringVar(&config.Device, "device", "cpu", "cpu or cuda")
+	flags.IntSliceVar(&config.Tokens, "tokens", []int{128}, "numbers of tokens on each rank")
+	flags.IntVar(&config.MaxTokens, "max-tokens", 128, "tokens that a rank has room for, if more than it has")
+	flags.IntVar(&config.Hidden, "hidden", 7168, "channels of a token")
+	flags.IntVar(&config.TopK, "top-k", 8, "experts that a token picks")
+	flags.IntVar(&config.Experts, "experts", 256, "experts on all ranks together")
+	flags.StringVar(&config.DispatchDType, "dispatch-dtype", "fp8", "what tokens travel as: fp8 or bf16")
+	flags.BoolVar(&config.ZeroCopy, "zero-copy", false, "combine from the buffer's own memory")
+	flags.DurationVar(&config.Time, "time", time.Second, "time to spend in the calls of each point, over all sides")
+	flags.BoolVar(&config.Bind, "bind", false, "confine each rank of each side to one CPU")
+	flags.BoolVar(&config.NoPeer, "no-peer", false, "time only this library")
+	flags.BoolVar(&asJSON, "json", false, "print JSON in place of the table")
+	return command
+}

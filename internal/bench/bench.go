@@ -1,0 +1,210 @@
+// Package bench times the library beside a peer, through the Go API or through PyTorch.
+//
+// This process draws the data, tells ranks what to run, checks their outputs and does the statistics.
+// The ranks only make calls and read the clock: see package wire.
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"strconv"
+
+	"github.com/mooncake-go/mooncake/gpu"
+	"github.com/mooncake-go/mooncake/internal/bench/rank"
+	"github.com/mooncake-go/mooncake/internal/bench/wire"
+	"github.com/mooncake-go/mooncake/rendezvous"
+	"github.com/mooncake-go/mooncake/tensor"
+)
+
+// The names of the sides, which the Python ranks know too.
+const (
+	ours    = "mooncake"
+	openMPI = "Open MPI"
+	gloo    = "Gloo"
+	oneShot = "symm_mem one-shot"
+	twoShot = "symm_mem two-shot"
+)
+
+// floorBytesPerUS is 3 TB/s.
+const floorBytesPerUS = 3e6
+
+type session struct {
+	Config
+	report *Report
+	// mpiRank is the peer's program, if there is one.
+	mpiRank string
+	gpus    int
+
+	// sides are ours and then the peers, on the teams for crew.
+	crew  crew
+	sides []side
+	stop  []func()
+}
+
+// crew tells apart the points that cannot share ranks.
+type crew struct {
+	ranks        int
+	inOneProcess bool
+}
+
+// Run times every point of the configuration. It leaves no process behind.
+func Run(ctx context.Context, config Config) (*Report, error) {
+	s := &session{Config: config}
+	points, err := s.points()
+	if err != nil {
+		return nil, err
+	}
+	folder, err := os.MkdirTemp("", "mooncake-bench-")
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = os.RemoveAll(folder) }()
+	defer s.dismiss()
+	err = s.prepare(ctx, folder, points)
+	for i := 0; err == nil && i < len(points); i++ {
+		s.say("[%d/%d] %v", i+1, len(points), points[i])
+		if err = s.time(ctx, points[i]); err != nil {
+			err = fmt.Errorf("%v: %w", points[i], err)
+		}
+	}
+	switch {
+	case ctx.Err() != nil:
+		return nil, errors.New("interrupted")
+	case err != nil:
+		return nil, err
+	}
+	return s.report, nil
+}
+
+func (s *session) say(format string, args ...any) {
+	_, _ = fmt.Fprintf(s.Progress, format+"\n", args...)
+}
+
+func (s *session) prepare(ctx context.Context, folder string, points []point) (err error) {
+	s.report = newReport(&s.Config)
+	if s.onGPU() {
+		// CUDA reads this when it starts.
+		if err := os.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", strconv.Itoa(gpuQueues)); err != nil {
+			return err
+		}
+		if s.report.Machine.GPU, err = gpu.Name(0); err != nil {
+			return fmt.Errorf("--device cuda: %w", err)
+		}
+		s.gpus = gpu.Count()
+		return nil
+	}
+	for _, p := range points {
+		if s.PyTorch || s.NoPeer || p.pattern == experts {
+			continue
+		}
+		if s.mpiRank, err = compileMPIRank(ctx, folder); errors.Is(err, errNoOpenMPI) {
+			s.say("%v, so these figures are ours alone", err)
+			return nil
+		}
+		break
+	}
+	return err
+}
+
+func (s *session) dismiss() {
+	for i := len(s.stop) - 1; i >= 0; i-- {
+		s.stop[i]()
+	}
+	s.crew, s.sides, s.stop = crew{}, nil, nil
+}
+
+// assemble starts the ranks of every side, unless they are running.
+func (s *session) assemble(ctx context.Context, c crew) error {
+	if c == s.crew {
+		return nil
+	}
+	s.dismiss()
+	s.crew = c
+	store, err := rendezvous.Listen("127.0.0.1:0")
+	if err != nil {
+		return err
+	}
+	s.stop = append(s.stop, func() { _ = store.Close() })
+	if c.inOneProcess {
+		together, err := rank.NewTogether(ctx, store.Addr().String(), c.ranks)
+		if err == nil {
+			s.sides, s.stop = []side{{ours, together}}, append(s.stop, together.Close)
+		}
+		return err
+	}
+	if s.onGPU() && c.ranks > s.gpus && !mpsIsRunning() {
+		s.say("warning: %d processes share %d GPU without MPS, so they take turns, and a call takes milliseconds", c.ranks, s.gpus)
+	}
+	var launches []launch
+	for number := range c.ranks {
+		launches = append(launches, launch{s.RankCommand, []string{
+			wire.StoreVariable + "=" + store.Addr().String(), "GLOO_SOCKET_IFNAME=lo",
+			wire.RankVariable + "=" + strconv.Itoa(number), wire.SizeVariable + "=" + strconv.Itoa(c.ranks),
+		}})
+	}
+	names := []string{ours}
+	switch {
+	case s.NoPeer || !s.PyTorch:
+	case s.onGPU():
+		names = append(names, oneShot, twoShot)
+	default:
+		names = append(names, gloo)
+	}
+	if err := s.start(ctx, launches, names...); err != nil || s.mpiRank == "" {
+		return err
+	}
+	return s.start(ctx, []launch{mpiLaunch(s.mpiRank, c.ranks)}, openMPI)
+}
+
+func (s *session) start(ctx context.Context, launches []launch, sides ...string) error {
+	started, err := startProcesses(ctx, s.crew.ranks, launches, s.Progress)
+	if err != nil {
+		return err
+	}
+	s.stop = append(s.stop, started.Close)
+	maps.Copy(s.report.Versions, started.versions)
+	for _, name := range sides {
+		s.sides = append(s.sides, side{name, started})
+	}
+	if s.Bind {
+		return started.bind()
+	}
+	return nil
+}
+
+func (s *session) time(ctx context.Context, p point) error {
+	if err := s.assemble(ctx, crew{p.ranks, s.inOneProcess(p.operation)}); err != nil {
+		return err
+	}
+	pr, sides := newProblem(p), s.sides
+	if p.pattern == experts && !s.PyTorch {
+		sides = sides[:1]
+	}
+	plan := schedule{budget: s.Time, compounds: p.pattern.inPlace() && (p.reduce == "sum" || p.reduce == "product")}
+	graph, method := s.onGPU() && (!s.PyTorch || !p.is(blocksInPyTorch)), byClock
+	switch {
+	case s.crew.inOneProcess:
+		plan.batch, plan.samples, method = 1, flushedSamples, byFlushedGraph
+	case graph:
+		plan.batch, method = graphBatch, byGraph
+	}
+	for number := range pr.calls {
+		if pr.calls[number].GPU, pr.calls[number].Graph = tensor.Host, graph; s.crew.inOneProcess {
+			pr.calls[number].GPU = 0
+		} else if s.onGPU() {
+			pr.calls[number].GPU = number % s.gpus
+		}
+	}
+	if pr.traffic != nil && s.onGPU() && (s.crew.inOneProcess || s.gpus == 1) {
+		pr.traffic.FloorUS = float64(pr.traffic.MemoryBytes) / floorBytesPerUS
+	}
+	trials, batch, err := measure(ctx, sides, pr, plan)
+	if err != nil {
+		return err
+	}
+	s.report.Results = append(s.report.Results, resultOf(p, trials, method, batch))
+	return nil
+}

@@ -1,0 +1,173 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/mooncake-go/mooncake/internal/bench/wire"
+)
+
+// exitGrace is how long ranks get to exit by themselves. Killing one can harm others under MPS.
+const exitGrace = 5 * time.Second
+
+// team is a set of ranks.
+type team interface {
+	Ask(ctx context.Context, requests []wire.Request) ([]wire.Reply, error)
+	Close()
+}
+
+// processes is a team with a process for each rank.
+type processes struct {
+	conns    []*wire.Conn
+	pids     []int
+	versions map[string]string
+	// kill ends the commands that are still running.
+	kill    context.CancelFunc
+	running sync.WaitGroup
+}
+
+// launch is a command that starts one rank or several, with its additions to the environment.
+type launch struct{ args, env []string }
+
+func startProcesses(ctx context.Context, size int, launches []launch, output io.Writer) (_ *processes, err error) {
+	folder, err := os.MkdirTemp("", "mooncake-bench-")
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = os.RemoveAll(folder) }()
+	socket := filepath.Join(folder, "socket")
+	listener, err := (&net.ListenConfig{}).Listen(ctx, "unix", socket)
+	if err != nil {
+		return nil, err
+	}
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	context.AfterFunc(ctx, func() { _ = listener.Close() })
+
+	p := &processes{conns: make([]*wire.Conn, size), pids: make([]int, size), versions: map[string]string{}}
+	life, kill := context.WithCancel(context.WithoutCancel(ctx))
+	p.kill = kill
+	defer func() {
+		if err != nil {
+			err = cmp.Or(context.Cause(ctx), err)
+			kill()
+			p.Close()
+		}
+	}()
+	for _, l := range launches {
+		command := exec.CommandContext(life, l.args[0], l.args[1:]...)
+		command.Env = append(append(os.Environ(), l.env...), wire.SocketVariable+"="+socket)
+		command.Stdout, command.Stderr = output, output
+		// Ctrl-C reaches only this process, which ends the ranks in order. mpirun passes SIGTERM on.
+		command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+		command.Cancel = func() error { return command.Process.Signal(syscall.SIGTERM) }
+		command.WaitDelay = exitGrace
+		if err := command.Start(); err != nil {
+			return nil, err
+		}
+		p.running.Go(func() {
+			_ = command.Wait()
+			fail(fmt.Errorf("%s ended before its ranks were ready: %v", l.args[0], command.ProcessState))
+		})
+	}
+	for range size {
+		if err := p.accept(listener); err != nil {
+			return nil, err
+		}
+	}
+	return p, nil
+}
+
+func (p *processes) accept(listener net.Listener) error {
+	socket, err := listener.Accept()
+	if err != nil {
+		return err
+	}
+	conn, hello := wire.NewConn(socket), wire.Hello{}
+	if err := conn.Receive(&hello, nil); err != nil {
+		_ = conn.Close()
+		return fmt.Errorf("a rank ended as it started: %w", err)
+	}
+	p.conns[hello.Rank], p.pids[hello.Rank] = conn, hello.PID
+	maps.Copy(p.versions, hello.Versions)
+	return nil
+}
+
+// bind confines all threads of each rank to one of the CPUs that this process may use, in turn.
+func (p *processes) bind() error {
+	var allowed unix.CPUSet
+	if err := unix.SchedGetaffinity(0, &allowed); err != nil {
+		return err
+	}
+	var cpus []int
+	for cpu := 0; len(cpus) < allowed.Count(); cpu++ {
+		if allowed.IsSet(cpu) {
+			cpus = append(cpus, cpu)
+		}
+	}
+	for rank, pid := range p.pids {
+		var own unix.CPUSet
+		own.Set(cpus[rank%len(cpus)])
+		threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
+		if err != nil {
+			return err
+		}
+		for _, thread := range threads {
+			id, _ := strconv.Atoi(thread.Name())
+			if err := unix.SchedSetaffinity(id, &own); err != nil && err != unix.ESRCH {
+				return fmt.Errorf("--bind: %w", err)
+			}
+		}
+	}
+	return nil
+}
+
+// Ask gives each rank its request. After an error the team can only be closed.
+func (p *processes) Ask(ctx context.Context, requests []wire.Request) ([]wire.Reply, error) {
+	replies := make([]wire.Reply, len(p.conns))
+	exchanges, ctx := errgroup.WithContext(ctx)
+	for rank, conn := range p.conns {
+		exchanges.Go(func() error {
+			defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+			reply := &replies[rank]
+			err := conn.Send(requests[rank], requests[rank].Payload)
+			if err == nil {
+				err = conn.Receive(reply, &reply.Body)
+			}
+			switch {
+			case err != nil:
+				return fmt.Errorf("rank %d has ended: %w", rank, err)
+			case reply.Error != "":
+				return fmt.Errorf("rank %d: %s", rank, reply.Error)
+			}
+			return nil
+		})
+	}
+	return replies, exchanges.Wait()
+}
+
+// Close returns once the processes have ended.
+func (p *processes) Close() {
+	for _, conn := range p.conns {
+		if conn != nil {
+			_ = conn.Close()
+		}
+	}
+	defer p.kill()
+	defer time.AfterFunc(exitGrace, p.kill).Stop()
+	p.running.Wait()
+}

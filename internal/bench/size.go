@@ -1,0 +1,36 @@
+package bench
+
+import (
+	"fmt"
+	"math"
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+// maxSize keeps counts within MPI's int, and the oracle's copies within reason.
+const maxSize = 1 << 30
+
+var sizePattern = regexp.MustCompile(`^(\d+(?:\.\d+)?)\s*(?:([kmg])i?)?b?$`)
+
+// parseSize reads a size as people type it. K, M and G are powers of 1024, however they are spelled.
+func parseSize(text string) (int, error) {
+	match := sizePattern.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text)))
+	if match == nil {
+		return 0, fmt.Errorf("%q is not a size such as 8, 4KiB or 1M", text)
+	}
+	number, _ := strconv.ParseFloat(match[1], 64) // too large is +Inf, which is refused below
+	size := number * map[string]float64{"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}[match[2]]
+	if size < 1 || size > maxSize || size != math.Trunc(size) {
+		return 0, fmt.Errorf("%q is not a whole number of bytes from 1 to %s", text, formatSize(maxSize))
+	}
+	return int(size), nil
+}
+
+func formatSize(bytes int) string {
+	value, units := float64(bytes), []string{"B", "KiB", "MiB", "GiB"}
+	for value >= 1024 && len(units) > 1 {
+		value, units = value/1024, units[1:]
+	}
+	return strconv.FormatFloat(value, 'g', 4, 64) + " " + units[0]
+}

@@ -1,0 +1,148 @@
+package bench
+
+import (
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/olekukonko/tablewriter"
+	"github.com/olekukonko/tablewriter/renderer"
+	"github.com/olekukonko/tablewriter/tw"
+)
+
+var columns = []string{
+	"operation", "ranks", "size", "data", "median µs", "p99 µs", "allocs", "floor µs", "links/rank",
+	"peer", "peer median", "peer p99", "speedup",
+}
+
+var methodNotes = map[string]string{
+	byClock:        "Calls run back to back, and a sample is the slowest rank's time. The sides take turns.",
+	byGraph:        fmt.Sprintf("A sample is the slowest rank's time for a call in a CUDA graph of %d, with a process for each rank.", graphBatch),
+	byFlushedGraph: fmt.Sprintf("Dispatch and combine: all ranks in one process, one graph launch between two events, L2 flushed, %d samples.", flushedSamples),
+}
+
+// WriteTable writes the report as Markdown that also reads well on a terminal.
+func (r *Report) WriteTable(w io.Writer) error {
+	var rows []map[string]string
+	var notes []string
+	for _, result := range r.Results {
+		rows = append(rows, result.cells())
+		for _, note := range result.notes() {
+			if !slices.Contains(notes, note) {
+				notes = append(notes, note)
+			}
+		}
+	}
+	used := slices.DeleteFunc(slices.Clone(columns), func(column string) bool {
+		return !slices.ContainsFunc(rows, func(row map[string]string) bool { return row[column] != "" })
+	})
+	var text strings.Builder
+	table := tablewriter.NewTable(&text, tablewriter.WithRenderer(renderer.NewMarkdown()),
+		tablewriter.WithHeaderAutoFormat(tw.Off), tablewriter.WithHeaderAlignment(tw.AlignRight), tablewriter.WithRowAlignment(tw.AlignRight))
+	table.Header(used)
+	for _, row := range rows {
+		var cells []string
+		for _, column := range used {
+			cells = append(cells, row[column])
+		}
+		if err := table.Append(cells); err != nil {
+			return err
+		}
+	}
+	if err := table.Render(); err != nil {
+		return err
+	}
+	_, err := fmt.Fprintf(w, "%s\n\n%s\n%s\n", r.heading(), &text, strings.Join(notes, "\n"))
+	return err
+}
+
+func (r *Report) heading() string {
+	hardware := fmt.Sprintf("%d CPUs of %s", r.Machine.CPUs, r.Machine.CPU)
+	if r.Machine.GPU != "" {
+		hardware = r.Machine.GPU + " and " + hardware
+	}
+	if r.Bound {
+		hardware += ", each rank bound to one"
+	}
+	var versions []string
+	for _, name := range slices.Sorted(maps.Keys(r.Versions)) {
+		versions = append(versions, name+" "+r.Versions[name])
+	}
+	return fmt.Sprintf("Through %s, on %s. Every result was checked.\n%s", r.API, hardware, strings.Join(versions, ", "))
+}
+
+func (r Result) cells() map[string]string {
+	cells := map[string]string{
+		"operation": r.Operation, "ranks": strconv.Itoa(r.Ranks), "data": strings.TrimSpace(r.DType + " " + r.Reduce),
+		"median µs": figure(r.Ours.MedianUS), "p99 µs": figure(r.Ours.P99US),
+	}
+	if r.Bytes != 0 {
+		cells["size"] = formatSize(r.Bytes)
+	}
+	if r.batched() {
+		cells["operation"] += " *"
+	}
+	if r.Ours.Allocations != nil {
+		cells["allocs"] = fmt.Sprintf("%.2f", *r.Ours.Allocations)
+	}
+	if l := r.Layer; l != nil {
+		cells["size"], cells["links/rank"] = fmt.Sprint(l.Tokens, " tokens"), formatSize(r.Traffic.LinkBytes)
+		if l.ZeroCopy {
+			cells["data"] = "zero copy"
+		}
+		if r.Traffic.FloorUS != 0 {
+			cells["floor µs"] = figure(r.Traffic.FloorUS)
+		}
+	}
+	if len(r.Peers) != 0 {
+		peer := r.Peers[0]
+		cells["peer"], cells["peer median"], cells["peer p99"] = peer.Name, figure(peer.MedianUS), figure(peer.P99US)
+		cells["speedup"] = figure(r.Speedup) + "x"
+		if peer.Instead != "" {
+			cells["peer"] += " †"
+		}
+	}
+	return cells
+}
+
+func (r Result) batched() bool { return r.Method == byClock && r.Batch > 1 }
+
+func (r Result) notes() []string {
+	notes := []string{methodNotes[r.Method]}
+	if r.batched() {
+		notes = append(notes, fmt.Sprintf("* Too short to time singly: on each side, a sample is the mean of %d calls.", r.Batch))
+	}
+	if len(r.Peers) != 0 && r.Peers[0].Instead != "" {
+		what := r.Operation
+		if r.Layer != nil {
+			what = "dispatch and combine"
+		}
+		notes = append(notes, fmt.Sprintf("† For %s, %s ran %s.", what, r.Peers[0].Name, r.Peers[0].Instead))
+	}
+	if r.Operation == "send_recv" {
+		notes = append(notes, "In send_recv a rank sends to the next and receives from the last, in turn: for 2 ranks, a round trip.")
+	}
+	if l := r.Layer; l != nil {
+		sent := map[bool]string{true: "fp8", false: "bf16"}[l.FP8]
+		notes = append(notes, fmt.Sprintf("Experts: hidden %d, top-%d of %d drawn uniformly, room for %d tokens, %s out and bf16 back.",
+			l.Hidden, l.TopK, l.Experts, l.MaxTokens, sent))
+		if r.Traffic.FloorUS != 0 {
+			notes = append(notes, "The floor is all ranks' rows, read once and written once, at 3 TB/s. On one GPU a link is only memory.")
+		}
+	}
+	return notes
+}
+
+// figure keeps about three digits.
+func figure(value float64) string {
+	switch {
+	case value < 10:
+		return fmt.Sprintf("%.2f", value)
+	case value < 100:
+		return fmt.Sprintf("%.1f", value)
+	}
+	return fmt.Sprintf("%.0f", value)
+}

@@ -89,7 +89,7 @@ func (s foreignStore) Get(ctx context.Context, key string) ([]byte, error) {
 	for pause := 200 * time.Microsecond; ; pause = min(pause*3/2, longestPause) {
 		var value unsafe.Pointer
 		var bytes C.int64_t
-		if !C.store_peek(s.store, name, &value, &bytes) {
+		if !C.store_peek(s.store, name, &value, &bytes) { //nolint:gocritic // It sees the pointer checks that cgo generates.
 			return nil, errStore
 		}
 		if value != nil {

@@ -71,7 +71,7 @@ REFUSALS = {
     "several tensors": (lambda x: dist.group.WORLD.allreduce([x, x]), "not a list of 2"),
     "expanded": (lambda x: dist.all_reduce(x.expand(2, 6)), "share memory"),
     "layout": (lambda x: dist.broadcast(x.cpu().to_sparse().to(x.device), 0), "layout Sparse"),
-    "nested": (lambda x: dist.all_reduce(torch.nested.nested_tensor([x, x[:2]])), "nested"),
+    "csr": (lambda x: dist.all_reduce(x.cpu().view(2, 3).to_sparse_csr().to(x.device)), "layout SparseCsr"),
     "freed": (lambda x: dist.all_reduce(freed(x)), "storage has been freed"),
 }
 

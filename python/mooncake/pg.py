@@ -3,7 +3,7 @@
 import functools
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import _DistributedBackendOptions
+from torch._C._distributed_c10d import Store, _DistributedBackendOptions
 
 from mooncake import _runtime
 
@@ -13,7 +13,7 @@ BACKENDS = {"cuda": "mooncake", "cpu": "mooncake-cpu"}
 """The backend's name for each device type."""
 
 # When a program inits again, a quick rank must not reach a store whose server is about to end.
-_first_store: dist.Store | None = None
+_first_store: Store | None = None
 
 
 def _create(device: str, group: _DistributedBackendOptions, pg_options: object) -> dist.ProcessGroup:

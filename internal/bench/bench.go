@@ -85,6 +85,9 @@ func (s *session) say(format string, args ...any) {
 
 func (s *session) prepare(ctx context.Context, folder string, points []point) (err error) {
 	s.report = newReport(&s.Config)
+	if !s.onGPU() && busy() {
+		s.say("warning: this machine is busy, which slows the sides unequally")
+	}
 	if s.onGPU() {
 		// CUDA reads this when it starts.
 		if err := os.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", strconv.Itoa(gpuQueues)); err != nil {

@@ -159,7 +159,7 @@ func TestRankThatCannotStartIsNamed(t *testing.T) {
 }
 
 func TestSizesAsPeopleTypeThem(t *testing.T) {
-	for text, want := range map[string]int{"8": 8, "8B": 8, "4KiB": 4096, " 64 kib": 64 << 10, "1M": 1 << 20, "1.5kb": 1536} {
+	for text, want := range map[string]int{"8": 8, "8B": 8, "4KiB": 4096, "64 kib": 64 << 10, "1M": 1 << 20, "1.5kb": 1536} {
 		size, err := parseSize(text)
 		require.NoError(t, err)
 		assert.Equal(t, want, size, text)

@@ -84,10 +84,10 @@ func oneOf(flag, text string, choices ...string) (string, error) {
 	return name, nil
 }
 
-func inRange(flag string, lowest, highest int, values ...int) error {
+func inRange(flag string, highest int, values ...int) error {
 	for _, value := range values {
-		if value < lowest || value > highest {
-			return fmt.Errorf("--%s: %d is not from %d to %d", flag, value, lowest, highest)
+		if value < 1 || value > highest {
+			return fmt.Errorf("--%s: %d is not from 1 to %d", flag, value, highest)
 		}
 	}
 	return nil
@@ -115,7 +115,7 @@ func (c *Config) normalize() (err error) {
 	if c.Time <= 0 {
 		return fmt.Errorf("--time: %v is not positive", c.Time)
 	}
-	return inRange("ranks", 1, maxRanks, c.Ranks...)
+	return inRange("ranks", maxRanks, c.Ranks...)
 }
 
 // points returns all that is to be timed, or the first thing wrong with the flags.
@@ -208,7 +208,7 @@ func (c *Config) layerPoints(p point) (points []point, _ error) {
 			Tokens: tokens, MaxTokens: max(c.MaxTokens, tokens), Hidden: c.Hidden, TopK: c.TopK, Experts: c.Experts,
 			FP8: c.DispatchDType == "fp8", ZeroCopy: c.ZeroCopy && p.name != wire.Dispatch,
 		}
-		if err := cmp.Or(inRange("tokens", 1, ep.MaxTokensPerRank, tokens), inRange("max-tokens", 1, ep.MaxTokensPerRank, c.MaxTokens)); err != nil {
+		if err := cmp.Or(inRange("tokens", ep.MaxTokensPerRank, tokens), inRange("max-tokens", ep.MaxTokensPerRank, c.MaxTokens)); err != nil {
 			return nil, err
 		}
 		if err := l.Shape().Check(p.ranks); err != nil {
@@ -217,7 +217,7 @@ func (c *Config) layerPoints(p point) (points []point, _ error) {
 		if l.FP8 && l.Hidden%ep.ChannelsPerScale != 0 {
 			return nil, fmt.Errorf("--hidden: fp8 needs a multiple of %d, not %d", ep.ChannelsPerScale, l.Hidden)
 		}
-		if err := inRange("top-k", 1, min(l.Experts, ep.MaxTopK), l.TopK); err != nil {
+		if err := inRange("top-k", min(l.Experts, ep.MaxTopK), l.TopK); err != nil {
 			return nil, err
 		}
 		if bytes := 2 * l.Shape().Rows() * l.Hidden; bytes > maxLayerBytes {

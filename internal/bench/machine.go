@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"runtime"
 	"runtime/debug"
+	"strconv"
 	"strings"
 )
 
@@ -42,6 +43,12 @@ func found(path, pattern string) string {
 		return string(match[1])
 	}
 	return ""
+}
+
+// busy reports whether other threads want all the CPUs just now.
+func busy() bool {
+	runnable, _ := strconv.Atoi(found("/proc/loadavg", `(\d+)/`))
+	return runnable > 2*runtime.NumCPU()
 }
 
 func mpsIsRunning() bool {

@@ -21,6 +21,8 @@ const (
 	// If any side's call is shorter than shortCallUS, the clock is read once for shortBatch calls.
 	shortCallUS, shortBatch = 2, 16
 	graphBatch              = 20
+	// leastCallUS keeps an estimate above zero on a coarse clock.
+	leastCallUS = 0.01
 	// flushedSamples is the number of samples of ranks that share a process and a GPU.
 	flushedSamples = 41
 )
@@ -83,7 +85,7 @@ func (t *trial) estimate(ctx context.Context, batch int) error {
 		if err != nil {
 			return err
 		}
-		t.callUS = max(timingOf(times).MedianUS, 0.01)
+		t.callUS = max(timingOf(times).MedianUS, leastCallUS)
 		if samples > maxRoundSamples/8 || (samples > 1 && t.callUS*float64(samples*batch) > 1e3) || t.callUS > 2e4 {
 			return nil
 		}
@@ -92,6 +94,10 @@ func (t *trial) estimate(ctx context.Context, batch int) error {
 
 func (t *trial) round(ctx context.Context, samples, batch int) error {
 	times, allocations, err := t.time(ctx, samples, batch)
+	if err != nil {
+		return err
+	}
+	t.callUS = max(timingOf(times).MedianUS, leastCallUS)
 	t.samplesUS, t.calls = append(t.samplesUS, times...), t.calls+(samples+1)*batch
 	if allocations != nil {
 		if t.allocations != nil {
@@ -99,7 +105,7 @@ func (t *trial) round(ctx context.Context, samples, batch int) error {
 		}
 		t.allocations = allocations
 	}
-	return err
+	return nil
 }
 
 // verify checks what the last run left.

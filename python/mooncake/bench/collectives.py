@@ -43,7 +43,7 @@ class Collective:
 
     def _coalesced(self, calls: list[Call]) -> Call:
         def call() -> None:
-            with dist._coalescing_manager(self.group):
+            with dist.distributed_c10d._coalescing_manager(self.group):
                 for one in calls:
                     one()
 
@@ -61,7 +61,8 @@ class Collective:
 
     def all_reduce_sparse(self) -> Call:
         block = 1 if len(self.input) % _SPARSE_BLOCK else _SPARSE_BLOCK
-        own, sums = self.input.view(-1, block).to_sparse(1), []
+        own = self.input.view(-1, block).to_sparse(1)
+        sums: list[Tensor] = []
 
         def call() -> None:
             sums[:] = [own.clone()]  # in place, the first call would make the later ones denser

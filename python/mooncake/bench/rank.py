@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 import mooncake.pg
 from mooncake import _build
@@ -30,7 +31,7 @@ class Rank:
 
     def __init__(self) -> None:
         host, port = os.environ["MOONCAKE_BENCH_STORE"].rsplit(":", 1)
-        store = dist.TCPStore(host, int(port), timeout=_TIMEOUT)
+        store = TCPStore(host, int(port), timeout=_TIMEOUT)
         rank, size = int(os.environ["MOONCAKE_BENCH_RANK"]), int(os.environ["MOONCAKE_BENCH_SIZE"])
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
         self.gloo = dist.distributed_c10d._get_default_group()

@@ -4,7 +4,6 @@ python examples/moe_layer.py [--ranks 4] [--device cpu]
 """
 
 import argparse
-import functools
 import os
 import statistics
 import sys
@@ -16,6 +15,7 @@ import torch
 import torch.distributed as dist
 from expert_parallel import TOLERANCE, ParallelExperts, add_device_option, pick_device, swiglu, worst_error
 from torch import Tensor
+from torch.multiprocessing.spawn import start_processes
 
 import mooncake.pg
 from mooncake.bench import gloo_ep
@@ -52,7 +52,6 @@ def median_ms(run: Callable[[], Tensor]) -> float:
     """Return the slowest rank's median."""
     seconds = []
     for _ in range(REPEATS):
-        dist.barrier()
         start = time.perf_counter()
         result = run()
         if result.is_cuda:
@@ -84,8 +83,11 @@ def run_rank(rank: int, size: int, device_type: str, store: str) -> None:
 
     say("Checking the layer against one process, and timing it with the experts' own work")
     times = []
-    for name, forward in {"mooncake": layer, "Gloo": functools.partial(over_gloo, layer, gloo)}.items():
-        run = functools.partial(forward, x, ids, weights)
+    runs: dict[str, Callable[[], Tensor]] = {
+        "mooncake": lambda: layer(x, ids, weights),
+        "Gloo": lambda: over_gloo(layer, gloo, x, ids, weights),
+    }
+    for name, run in runs.items():
         error = worst_error(run(), expected)
         if not error <= TOLERANCE:
             sys.exit(f"{name} differs from one process: error {error:.4f}, limit {TOLERANCE:.4f}")
@@ -107,4 +109,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         arguments = (options.ranks, options.device, f"file://{folder}/store")
         # This process has not touched CUDA or mooncake, so it can fork.
-        torch.multiprocessing.start_processes(run_rank, arguments, options.ranks, start_method="fork")
+        start_processes(run_rank, arguments, options.ranks, start_method="fork")

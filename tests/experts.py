@@ -18,7 +18,8 @@ def quantise(x):
 def assert_same_bits(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[actual.element_size()]
-    torch.testing.assert_close(actual.cpu().view(bits), expected.view(bits), rtol=0, atol=0)
+    differing = (actual.cpu().view(bits) != expected.view(bits)).nonzero()
+    assert len(differing) == 0, f"{len(differing)} elements differ, first at {differing[0].tolist()}"
 
 
 @dataclasses.dataclass
@@ -128,4 +129,5 @@ class Layer:
         expected = (results.double() * weights.where(counted, 0).unsqueeze(2)).sum(1)
         assert (sums.dtype, sums.device.type) == (torch.bfloat16, self.me.device)
         # The terms share a sign, so only the last rounding counts: half a unit of bfloat16.
-        torch.testing.assert_close(sums.cpu().double(), expected, rtol=2**-8 + 1e-6, atol=0)
+        assert sums.shape == expected.shape
+        assert sums.cpu().double().allclose(expected, rtol=2**-8 + 1e-6, atol=0), (sums, expected)

@@ -97,7 +97,8 @@ func benchCommand(typed string, pytorch bool, rankCommand func() ([]string, erro
 	flags.StringVar(&config.DispatchDType, "dispatch-dtype", "fp8", "what tokens travel as: fp8 or bf16")
 	flags.BoolVar(&config.ZeroCopy, "zero-copy", false, "combine from the buffer's own memory")
 	flags.DurationVar(&config.Time, "time", time.Second, "time to spend in the calls of each point, over all sides")
-	flags.BoolVar(&config.Bind, "bind", false, "confine each rank of each side to one CPU")
+	// The defaults are those of mpirun and torchrun. Two of Open MPI's ranks that meet on one CPU take milliseconds a call.
+	flags.BoolVar(&config.Bind, "bind", !pytorch, "give each rank of each side a CPU of its own, if there are enough")
 	flags.BoolVar(&config.NoPeer, "no-peer", false, "time only this library")
 	flags.BoolVar(&asJSON, "json", false, "print JSON in place of the table")
 	return command

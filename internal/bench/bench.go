@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"runtime"
 	"strconv"
 
 	"github.com/mooncake-go/mooncake/gpu"
@@ -172,7 +173,7 @@ func (s *session) start(ctx context.Context, launches []launch, sides ...string)
 	for _, name := range sides {
 		s.sides = append(s.sides, side{name, started})
 	}
-	if s.Bind {
+	if s.Bind && s.crew.ranks <= runtime.NumCPU() {
 		return started.bind()
 	}
 	return nil

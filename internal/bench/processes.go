@@ -107,7 +107,7 @@ func (p *processes) accept(listener net.Listener) error {
 	return nil
 }
 
-// bind confines all threads of each rank to one of the CPUs that this process may use, in turn.
+// bind confines all threads of each rank to one of the CPUs that this process may use. There are enough.
 func (p *processes) bind() error {
 	var allowed unix.CPUSet
 	if err := unix.SchedGetaffinity(0, &allowed); err != nil {
@@ -121,7 +121,7 @@ func (p *processes) bind() error {
 	}
 	for rank, pid := range p.pids {
 		var own unix.CPUSet
-		own.Set(cpus[rank%len(cpus)])
+		own.Set(cpus[rank])
 		threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
 		if err != nil {
 			return err

@@ -11,7 +11,7 @@ import (
 type Report struct {
 	API    string `json:"api"`
 	Device string `json:"device"`
-	// Bound says that each rank of each side was confined to one CPU.
+	// Bound says that each rank of each side was confined to one CPU, where there were enough.
 	Bound    bool              `json:"bound"`
 	Machine  Machine           `json:"machine"`
 	Versions map[string]string `json:"versions"`

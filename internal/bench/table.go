@@ -65,7 +65,7 @@ func (r *Report) heading() string {
 		hardware = r.Machine.GPU + " and " + hardware
 	}
 	if r.Bound {
-		hardware += ", each rank bound to one"
+		hardware += ", one to a rank where there are enough"
 	}
 	var versions []string
 	for _, name := range slices.Sorted(maps.Keys(r.Versions)) {

@@ -246,7 +246,7 @@ func TestRandomCallsMatchTheOracle(t *testing.T) {
 
 func TestRandomCallsMatchTheOracleAcrossProcesses(t *testing.T) {
 	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
-		for _, size := range []int{2, 4, 8, 19} {
+		for _, size := range []int{1, 2, 4, 8, 19} {
 			t.Run(fmt.Sprint(size, "-ranks"), func(t *testing.T) {
 				ranktest.Processes(t, size, randomCalls(device, 40, 8<<20/size/(1+size/8), true))
 			})

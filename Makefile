@@ -1,0 +1,68 @@
+# PYTHON=/path/to/python uses an environment that already has PyTorch, in place of a new .venv.
+PYTHON := .venv/bin/python
+GOLANGCI_LINT := build/bin/golangci-lint
+GOLANGCI_LINT_VERSION := v2.12.2
+
+SOURCE_DIRS := cgo cmd ep gpu internal kernels pg python rendezvous tensor
+SOURCES := go.mod pyproject.toml CMakeLists.txt $(shell find $(SOURCE_DIRS) -type f -not -name '*.pyc' -not -name '*_test.go')
+C_SOURCES := $(filter %.c %.h %.cpp %.cu %.cuh,$(SOURCES))
+WHEEL := build/wheel.stamp
+INSTALLED := build/installed-$(shell echo '$(abspath $(PYTHON))' | cksum | cut -d' ' -f1).stamp
+KERNEL_DIR = $(shell $(PYTHON) -c 'import mooncake; print(mooncake.__path__[0])')/native/kernels
+PACK := build/gpu-pack
+GO_BUILD_FLAGS := -trimpath -ldflags='-s -w'
+
+say = @echo '==> $(1)'
+
+.PHONY: demo test install lint gpu-pack
+
+demo: install
+	$(call say,Running an expert-parallel MoE layer)
+	$(PYTHON) examples/moe_layer.py
+
+test: install
+	$(call say,Running the Go tests with the race detector (2 minutes))
+	MOONCAKE_KERNEL_DIR='$(KERNEL_DIR)' go test -race -p 1 ./...
+	$(call say,Running the PyTorch tests on several ranks (8 minutes))
+	$(PYTHON) -m pytest
+
+install: $(INSTALLED)
+
+lint: install $(GOLANGCI_LINT)
+	$(GOLANGCI_LINT) run
+	cd internal/reduce/gen && $(abspath $(GOLANGCI_LINT)) run
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'import clang_format; clang_format.clang_format()' --dry-run --Werror $(C_SOURCES)
+
+# Everything that the GPU tests and benchmarks need on a host that has PyTorch and pytest, but no Go.
+gpu-pack: $(WHEEL)
+	rm -rf $(PACK)
+	mkdir -p $(PACK)/bin
+	go test -c $(GO_BUILD_FLAGS) -o $(PACK)/bin/ ./pg ./ep
+	go build $(GO_BUILD_FLAGS) -o $(PACK)/bin/ ./rendezvous/internal/interop ./examples/go/moe
+	cp -r dist/*.whl tests examples pyproject.toml tools/on-gpu $(PACK)
+	$(call say,Copy $(PACK) to the GPU host and run ./on-gpu in it)
+
+.venv/bin/python:
+	$(call say,Making .venv)
+	python3 -m venv .venv
+
+$(WHEEL): $(SOURCES) | $(filter .venv/%,$(PYTHON))
+	$(call say,Building the wheel: the Go library and the GPU kernels (3 minutes the first time))
+	rm -rf dist
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
+	touch $@
+
+$(INSTALLED): $(WHEEL) $(filter .venv/%,$(PYTHON))
+	$(call say,Installing the wheel and what it needs (PyTorch is a download of 3 GB))
+	$(PYTHON) -m pip install --no-deps --force-reinstall dist/*.whl
+	$(PYTHON) -m pip install --no-compile "$$(echo dist/*.whl)[test,lint]"
+	$(call say,Compiling the shim for this PyTorch (30 seconds))
+	$(PYTHON) -m mooncake build
+	touch $@
+
+$(GOLANGCI_LINT):
+	$(call say,Building golangci-lint)
+	GOBIN='$(abspath $(@D))' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)

@@ -27,6 +27,8 @@ func mooncake_group_open(node C.mooncake_handle, config *C.mooncake_group_config
 	g, err := objectOf[pg.Node](node).NewGroup(caller, pg.GroupConfig{
 		Name: C.GoString(config.name), Ranks: ints(config.ranks, config.size),
 		Store: foreignStore{&config.store}, Timeout: milliseconds(config.timeout_ms),
+		// A backend, not its tensors, decides whether a call is on the host or the GPU.
+		OneKind: true,
 	})
 	if err == nil {
 		*group = newHandle(g)

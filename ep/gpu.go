@@ -10,6 +10,7 @@ import (
 	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/task"
 	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
 	"github.com/mooncake-go/mooncake/kernels"
 )
@@ -127,7 +128,7 @@ func (g *gpuPlane) drain() error {
 	if g.plane.Load() == nil {
 		return nil
 	}
-	return nvlink.Await(context.Background(), g.plane.Load().Order.Last().Done)
+	return task.Poll(context.Background(), g.plane.Load().Order.Last().Done)
 }
 
 // close follows the team's end, which has stopped every kernel's wait.

@@ -14,6 +14,7 @@ import (
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/node"
 	"github.com/mooncake-go/mooncake/internal/p2p"
+	"github.com/mooncake-go/mooncake/internal/task"
 	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
 )
 
@@ -28,6 +29,8 @@ type devicePlane struct {
 	mu          sync.Mutex
 	collectives *collective.Device
 	transfers   *p2p.Device
+	// forks counts those that use the side stream without holding mu.
+	forks sync.WaitGroup
 }
 
 // attach returns the stream for the driver. On an ArgumentError it returns the group's own stream,
@@ -112,6 +115,10 @@ func (d *devicePlane) fork(stream gpu.Stream, calls func(gpu.Stream) error) (*nv
 	d.mu.Lock()
 	s, err := d.attach(stream)
 	plane := d.plane.Load()
+	if err == nil {
+		d.forks.Add(1)
+		defer d.forks.Done()
+	}
 	d.mu.Unlock()
 	if s.Device == nil {
 		return nil, err
@@ -120,7 +127,12 @@ func (d *devicePlane) fork(stream gpu.Stream, calls func(gpu.Stream) error) (*nv
 		// On the wrong device each of the calls refuses itself.
 		return nil, calls(stream)
 	}
-	return nvlink.Fork(s, plane.Side, func() error { return calls(gpu.Stream{Device: stream.Device, Handle: plane.Side.Handle}) })
+	launch, err := nvlink.Fork(s, plane.Side, func() error { return calls(gpu.Stream{Device: stream.Device, Handle: plane.Side.Handle}) })
+	if launch == nil {
+		// The calls may not have run, which leaves this rank out of step.
+		return nil, d.team.Abandon(err)
+	}
+	return launch, err
 }
 
 // takeError returns the group's failure, or else a kernel's report, which it returns only once.
@@ -143,8 +155,11 @@ func (d *devicePlane) drain(ctx context.Context) error {
 	if d.plane.Load() == nil {
 		return nil
 	}
-	return nvlink.Await(ctx, func() (bool, error) {
-		d.mu.Lock()
+	return task.Poll(ctx, func() (bool, error) {
+		// A first call holds mu while it waits for its peers.
+		if !d.mu.TryLock() {
+			return false, nil
+		}
 		defer d.mu.Unlock()
 		if d.plane.Load() == nil {
 			return true, nil
@@ -159,10 +174,11 @@ func (d *devicePlane) drain(ctx context.Context) error {
 // close follows the team's end, which has stopped every kernel's wait.
 func (d *devicePlane) close() error {
 	d.mu.Lock()
-	defer d.mu.Unlock()
 	plane := d.plane.Swap(nil)
+	d.mu.Unlock()
 	if plane == nil {
 		return nil
 	}
+	d.forks.Wait()
 	return errors.Join(d.transfers.Close(), plane.Close())
 }

@@ -8,7 +8,8 @@
 // # Errors
 //
 // After an [ArgumentError] or a [MismatchError] no output has been written, and the group stays
-// usable. A rank that refuses its own arguments fails its peers' call with a MismatchError.
+// usable. A rank that refuses its own arguments fails its peers' call with a MismatchError. The
+// exception is host memory on a GPU handle, or the reverse: see [GroupConfig].
 //
 // After a [LostError], a [TimeoutError] or the end of its context, a collective's output is
 // undefined and the group is unusable: every later call on any rank fails at once.

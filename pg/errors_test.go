@@ -1,6 +1,7 @@
 package pg_test
 
 import (
+	"context"
 	"fmt"
 	"math"
 	"slices"
@@ -9,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/mooncake-go/mooncake/gpu"
 	"github.com/mooncake-go/mooncake/internal/ranktest"
 	"github.com/mooncake-go/mooncake/pg"
 	"github.com/mooncake-go/mooncake/tensor"
@@ -94,7 +96,7 @@ func TestWrongArgumentsAreNamedAndStrandNoPeer(t *testing.T) {
 	onTwoAndThreeRanks(t, func(r *ranktest.Rank, m *ranktest.Memory) {
 		g, size := m.World, r.World.Size()
 		data, ints := filled(m, 60, float32(1)), filled(m, 60, int32(1))
-		elsewhere := tensor.OnGPU(7, 4096, 60, tensor.Float32)
+		unplaced := tensor.OnGPU(m.Stream.Device, 0, 60, tensor.Float32)
 		huge := tensor.OnGPU(m.Stream.Device, 4096, pg.MaxBytes/4+1, tensor.Float32)
 		for _, c := range []struct {
 			named string
@@ -103,7 +105,12 @@ func TestWrongArgumentsAreNamedAndStrandNoPeer(t *testing.T) {
 			{"band is not defined for dtype float32", func() error { return pg.AllReduce(r.Ctx, g, data, pg.And) }},
 			{"premul_sum is not defined for dtype int32", func() error { return pg.AllReduce(r.Ctx, g, ints, pg.PremulSum(2)) }},
 			{"the factor must be one", func() error { return pg.AllReduce(r.Ctx, g, data, pg.PremulSumAt(data)) }},
-			{"on device cuda:7", func() error { return pg.AllReduce(r.Ctx, g, elsewhere, pg.Sum) }},
+			{"has no memory", func() error { return pg.AllReduce(r.Ctx, g, unplaced, pg.Sum) }},
+			{"has no memory", func() error { return pg.AllReduce(r.Ctx, g, data, pg.PremulSumAt(unplaced.Slice(0, 1))) }},
+			{"another output", func() error {
+				outputs := []tensor.View{data.Slice(0, 2), data.Slice(1, 3), data.Slice(2, 4)}
+				return pg.AllGatherList(r.Ctx, g, outputs[:size], data.Slice(50, 52))
+			}},
 			{"2^40 bytes", func() error { return pg.AllReduce(r.Ctx, g, huge, pg.Sum) }},
 			{"the root is rank 9", func() error { return pg.Broadcast(r.Ctx, g, data, 9) }},
 			{"the root is rank -1", func() error { return pg.Reduce(r.Ctx, g, data, pg.Sum, -1) }},
@@ -128,6 +135,36 @@ func TestWrongArgumentsAreNamedAndStrandNoPeer(t *testing.T) {
 			require.ErrorContains(r.T, c.call(), c.named)
 			requireUsable(r, m)
 		}
+	})
+}
+
+// The rank cannot tell whether its peers made the call on the host or on the GPU.
+func TestMemoryOfTheOtherKindEndsTheGroupOnEveryRank(t *testing.T) {
+	onTwoAndThreeRanks(t, func(r *ranktest.Rank, m *ranktest.Memory) {
+		requireUsable(r, m)
+		r.Meet("ready")
+		data := filled(m, 4, int32(1))
+		if r.World.Rank() != 1 {
+			err := m.Outcome(m.World, pg.AllReduce(r.Ctx, m.World, data, pg.Sum))
+			requireLost(r, err, 1)
+			require.ErrorContains(r.T, err, "mixed up host and GPU memory")
+			return
+		}
+		other := r.World
+		if m.Stream.Device == tensor.Host {
+			other = r.World.On(gpu.Stream{})
+		}
+		var wrong *pg.ArgumentError
+		require.ErrorAs(r.T, pg.AllReduce(r.Ctx, other, data, pg.Sum), &wrong)
+		require.ErrorContains(r.T, wrong, "cuda:0")
+		require.ErrorContains(r.T, pg.Barrier(r.Ctx, r.World), "mixed up host and GPU memory")
+	})
+}
+
+func TestStartedWorkThatUsesTheOuterHandleFailsInsteadOfHanging(t *testing.T) {
+	ranktest.Goroutines(t, 1, func(r *ranktest.Rank) {
+		work := r.World.Start(r.Ctx, func(ctx context.Context, _ *pg.Group) error { return pg.Barrier(ctx, r.World) })
+		require.ErrorContains(r.T, work.Wait(r.Ctx), "the handle that it is given")
 	})
 }
 

@@ -108,6 +108,28 @@ func TestAbortEndsAWaitAndTellsThePeers(t *testing.T) {
 	})
 }
 
+func TestALossTravelsDownAPipeline(t *testing.T) {
+	ranktest.Goroutines(t, 3, func(r *ranktest.Rank) {
+		if rank := r.World.Rank(); rank == 0 {
+			r.World.Abort()
+		} else {
+			_, err := pg.Recv(r.Ctx, r.World, []int{0}, rank-1, 0)
+			requireLost(r, err, 0)
+		}
+		r.Meet("failed")
+	})
+}
+
+func TestAContextCanReplaceTheTimeout(t *testing.T) {
+	ranktest.Goroutines(t, 2, func(r *ranktest.Rank) {
+		if r.World.Rank() == 0 {
+			err := pg.Barrier(pg.WithTimeout(r.Ctx, time.Millisecond), r.World)
+			require.Equal(r.T, &pg.TimeoutError{Ranks: []int{1}, After: time.Millisecond}, err)
+		}
+		r.Meet("gave up")
+	})
+}
+
 func TestACancelledCollectiveFailsThePeers(t *testing.T) {
 	ranktest.Goroutines(t, 3, func(r *ranktest.Rank) {
 		if r.World.Rank() != 0 {
@@ -140,6 +162,7 @@ func TestCloseFinishesStartedWorkAndEndsTheRest(t *testing.T) {
 		require.ErrorIs(r.T, pg.Barrier(r.Ctx, m.World), pg.ErrClosed)
 		require.ErrorIs(r.T, pg.Send(r.Ctx, m.World, data, peer, 0), pg.ErrClosed)
 		if receive != nil {
+			require.ErrorIs(r.T, receive.Join(r.Ctx, m.Stream), pg.ErrClosed)
 			require.ErrorIs(r.T, receive.Wait(r.Ctx), pg.ErrClosed)
 		}
 	})

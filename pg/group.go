@@ -3,6 +3,7 @@ package pg
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -33,13 +34,14 @@ type shared struct {
 	collectives *collective.Host
 	transfers   *p2p.Host
 	device      devicePlane
+	oneKind     bool
 	closing     sync.Once
 	// drained says that closing let every collective finish first.
 	drained atomic.Bool
 }
 
-func open(ctx context.Context, team *node.Team) (_ *Group, err error) {
-	s := &shared{team: team, queue: task.NewQueue(), device: devicePlane{team: team}}
+func open(ctx context.Context, team *node.Team, oneKind bool) (_ *Group, err error) {
+	s := &shared{team: team, oneKind: oneKind, queue: task.NewQueue(team.Err), device: devicePlane{team: team}}
 	if s.collectives, err = collective.OpenHost(ctx, team); err == nil {
 		if s.transfers, err = p2p.OpenHost(ctx, team); err != nil {
 			s.collectives.Close()
@@ -87,7 +89,7 @@ func (g *Group) onGPU() bool { return g.stream.Device != tensor.Host }
 
 func (g *Group) run(ctx context.Context, c *collective.Call) error {
 	if err := c.Check(g.Rank(), g.Size(), g.stream.Device); err != nil {
-		return g.Refuse(ctx, err)
+		return g.Refuse(ctx, g.checkKind(err))
 	}
 	if g.onGPU() {
 		return g.device.collective(ctx, g.stream, c)
@@ -102,6 +104,16 @@ func (g *Group) run(ctx context.Context, c *collective.Call) error {
 	return g.collectives.Run(ctx, c)
 }
 
+// checkKind abandons the group if a call was refused for having host memory on a GPU handle, or the
+// reverse. Host and GPU calls are counted apart, and a refusal in the wrong count would pair later
+// calls with the wrong ones.
+func (g *Group) checkKind(refusal error) error {
+	if wrong, ok := errors.AsType[*ArgumentError](refusal); ok && wrong.OtherKind && !g.oneKind {
+		_ = g.team.Abandon(fmt.Errorf("mooncake: an earlier call mixed up host and GPU memory: %s", wrong.Reason))
+	}
+	return refusal
+}
+
 // Refuse takes the place of a collective that this rank cannot make, so that its peers' call fails
 // instead of waiting. It returns reason. Collectives do this themselves for wrong arguments.
 func (g *Group) Refuse(ctx context.Context, reason error) error {
@@ -110,7 +122,7 @@ func (g *Group) Refuse(ctx context.Context, reason error) error {
 		return reason
 	}
 	return g.exclusively(ctx, func(g *Group) error {
-		g.collectives.Refuse(ctx, reason)
+		g.collectives.Refuse(ctx, fmt.Sprint(reason))
 		return reason
 	})
 }
@@ -169,7 +181,7 @@ func (g *Group) Shutdown(ctx context.Context) (err error) {
 			err = mismatch
 		}
 		_ = g.team.Abandon(ErrClosed)
-		_ = g.queue.Enter(context.Background())
+		g.queue.Seize()
 		g.collectives.Close()
 		g.queue.Leave()
 		g.transfers.Close()

@@ -103,6 +103,10 @@ type GroupConfig struct {
 	Store rendezvous.Store
 	// Timeout is how long a live rank is waited for. The default is DefaultTimeout.
 	Timeout time.Duration
+	// OneKind promises that the ranks make each call on the same kind of handle, host or GPU, whatever
+	// memory it is given. Without it, memory of the other kind makes the group unusable: there is no
+	// telling on which kind the peers are waiting.
+	OneKind bool
 }
 
 // NewGroup returns once each member has called it. Other ranks take no part.
@@ -114,13 +118,13 @@ func (n *Node) NewGroup(ctx context.Context, config GroupConfig) (*Group, error)
 	if err != nil {
 		return nil, err
 	}
-	return open(ctx, team)
+	return open(ctx, team, config.OneKind)
 }
 
 // NewGroup returns a group of some of g's ranks, in the given order, once each of them has called
 // it. Other ranks take no part. It has g's timeout and links, and may outlive g.
 func (g *Group) NewGroup(ctx context.Context, name string, ranks []int) (*Group, error) {
-	config := GroupConfig{Name: g.team.Name() + "/" + name, Timeout: g.Timeout()}
+	config := GroupConfig{Name: g.team.Name() + "/" + name, Timeout: g.Timeout(), OneKind: g.oneKind}
 	for _, rank := range ranks {
 		if rank < 0 || rank >= g.Size() {
 			return nil, fault.Argument("new group: there is no rank %d in a group of %d ranks", rank, g.Size())

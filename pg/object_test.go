@@ -58,6 +58,8 @@ func TestAllReduceSparse(t *testing.T) {
 		own.Shape[0] += r.World.Rank() / 2
 		_, err = pg.AllReduceSparse(r.Ctx, r.World, own)
 		require.ErrorContains(r.T, err, "shape [5 3 2], 2 sparse dimensions), but rank 2 called sparse all_reduce(float32, shape [6 3 2]")
+		_, err = pg.AllReduceSparse(r.Ctx, r.World, pg.Sparse{Shape: []int{2}, Dims: 1, Count: 1, Indices: []int64{2}, Values: tensor.Of([]int{1})})
+		require.ErrorContains(r.T, err, "index 2 is outside dimension 0")
 		own.Count += r.World.Rank() % 2
 		_, err = pg.AllReduceSparse(r.Ctx, r.World, own)
 		require.ErrorContains(r.T, err, "0 indices and 0 values are not 1 entries")

@@ -40,6 +40,11 @@ func (s *Sparse) check(g *Group) error {
 		return fault.Argument("sparse all_reduce: %d indices and %d values are not %d entries of shape %v with %d sparse dimensions",
 			len(s.Indices), s.Values.Len(), s.Count, s.Shape, s.Dims)
 	}
+	for i, index := range s.Indices {
+		if index < 0 || index >= int64(s.Shape[i%s.Dims]) {
+			return fault.Argument("sparse all_reduce: index %d is outside dimension %d of shape %v", index, i%s.Dims, s.Shape)
+		}
+	}
 	if !reduce.Defined(s.Values.DType(), reduce.Sum) {
 		return fault.Argument("sparse all_reduce: sum is not defined for dtype %s", s.Values.DType())
 	}

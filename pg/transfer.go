@@ -61,7 +61,7 @@ func (g *Group) post(ctx context.Context, m p2p.Message, refusal error, willJoin
 	if err := m.CheckPeer(g.Size(), g.stream.Device); err != nil {
 		return finished(cmp.Or(refusal, err))
 	}
-	refusal = cmp.Or(refusal, m.CheckData(g.stream.Device))
+	refusal = cmp.Or(refusal, g.checkKind(m.CheckData(g.stream.Device)))
 	m.Refused = refusal != nil
 	work := &Work{source: AnySource}
 	if !m.Sending {

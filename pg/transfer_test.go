@@ -142,9 +142,9 @@ func TestMismatchedTransfersFailOnBothSides(t *testing.T) {
 		require.ErrorContains(r.T, transfer(floats, floats.Slice(0, 3)),
 			"rank 0 called send(float32, 500000 elements), but rank 1 called recv(float32, 3 elements)")
 		require.ErrorContains(r.T, transfer(floats.Slice(0, 4), ints), "send(float32, 4 elements), but rank 1 called recv(int32")
-		elsewhere := tensor.OnGPU(7, 4096, 4, tensor.Int32)
-		require.ErrorContains(r.T, transfer(elsewhere, ints), []string{"cuda:7", "rank 0 refused the arguments of its own send"}[g.Rank()])
-		require.ErrorContains(r.T, transfer(ints, elsewhere), []string{"rank 1 refused the arguments of its own recv", "cuda:7"}[g.Rank()])
+		unplaced := tensor.OnGPU(m.Stream.Device, 0, 4, tensor.Int32)
+		require.ErrorContains(r.T, transfer(unplaced, ints), []string{"has no memory", "rank 0 refused the arguments of its own send"}[g.Rank()])
+		require.ErrorContains(r.T, transfer(ints, unplaced), []string{"rank 1 refused the arguments of its own recv", "has no memory"}[g.Rank()])
 		require.ErrorContains(r.T, pg.Send(r.Ctx, g, ints, 2, 0), "the peer is rank 2")
 		require.Equal(r.T, slices.Repeat([]float32{float32(g.Rank())}, 3), read[float32](m, floats.Slice(0, 3)))
 		require.NoError(r.T, transfer(floats, floats))

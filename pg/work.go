@@ -8,7 +8,6 @@ import (
 	"github.com/mooncake-go/mooncake/internal/cuda"
 	"github.com/mooncake-go/mooncake/internal/p2p"
 	"github.com/mooncake-go/mooncake/internal/task"
-	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
 )
 
 // Work is a call that runs in the background. Its memory must be left alone until it has finished.
@@ -132,7 +131,7 @@ func (l *launched) Test() (bool, error) {
 	return l.outcome.Test()
 }
 
-func (l *launched) Wait(ctx context.Context) error { return nvlink.Await(ctx, l.Test) }
+func (l *launched) Wait(ctx context.Context) error { return task.Poll(ctx, l.Test) }
 
 func (l *launched) Notify(listener func(error)) {
 	go func() { listener(l.Wait(context.Background())) }()

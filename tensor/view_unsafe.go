@@ -81,6 +81,9 @@ func OnHost(first unsafe.Pointer, length int, dtype DType) View {
 
 // OnGPU returns a view of length elements at an address on the GPU with the given ordinal.
 func OnGPU(device int, address uint64, length int, dtype DType) View {
+	if device < 0 {
+		return OnHost(nil, length, dtype) // has no memory, which every call refuses
+	}
 	return View{address: address, length: length, gpu: int32(device) + 1, dtype: dtype}
 }
 

@@ -2,6 +2,7 @@ package collective
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 
 	"github.com/mooncake-go/mooncake/internal/fault"
@@ -41,8 +42,11 @@ func CheckView(call string, v tensor.View, device int) error {
 	case v.DType() > tensor.Opaque:
 		return fault.Argument("%s: there is no %s", call, v.DType())
 	case v.Device() != device:
-		return fault.Argument("%s: the data is on device %s, but the call runs on %s",
-			call, tensor.DeviceName(v.Device()), tensor.DeviceName(device))
+		return &fault.ArgumentError{
+			Reason: fmt.Sprintf("%s: the data is on device %s, but the call runs on %s",
+				call, tensor.DeviceName(v.Device()), tensor.DeviceName(device)),
+			OtherKind: v.Device() == tensor.Host || device == tensor.Host,
+		}
 	case v.Len() < 0 || v.Len() > MaxBytes || v.Size() > MaxBytes:
 		return fault.Argument("%s: %s is outside the limit of 2^40 bytes", call, v)
 	case v.Len() > 0 && v.Address() == 0:
@@ -130,8 +134,8 @@ func (c *Call) checkOverlap() error {
 		if i > 0 && s.from != spans[i-1].from {
 			reachOfEarlier = reach
 		}
-		if s.from < reachOfEarlier[1-s.side] {
-			return fault.Argument("%s: the output overlaps the input, and not part for part", c.name)
+		if s.from < reachOfEarlier[1] || s.from < reachOfEarlier[1-s.side] {
+			return fault.Argument("%s: an output overlaps the input or another output, and not part for part", c.name)
 		}
 		reach[s.side] = max(reach[s.side], s.to)
 	}
@@ -151,6 +155,9 @@ func (c *Call) checkReduction(device int) error {
 	}
 	if factor.Device() != tensor.Host {
 		return CheckView(c.name+"'s factor", *factor, device)
+	}
+	if err := CheckView(c.name+"'s factor", *factor, tensor.Host); err != nil {
+		return err
 	}
 	switch raw := factor.Bytes(); factor.DType() {
 	case tensor.Float16:

@@ -104,14 +104,14 @@ func (h *Host) begin(ctx context.Context, view *node.View) error {
 
 // Refuse takes the place of a call with wrong arguments: it fails the peers' call, with the reason.
 // It does not wait for them, unless the call before it was refused too.
-func (h *Host) Refuse(ctx context.Context, reason error) {
+func (h *Host) Refuse(ctx context.Context, reason string) {
 	view, rank := h.team.View(), h.team.Rank()
 	if h.begin(ctx, view) != nil {
 		return
 	}
 	text := h.reason(rank, h.round)
 	clear(text)
-	copy(text, reason.Error())
+	copy(text, reason)
 	h.head(rank, h.round).header = layout.Header{Signature: uint64(Refused)}
 	for range 1 + holdRounds(len(view.Members)) {
 		h.signal(view)

@@ -60,4 +60,9 @@ func (s Stream) Capture(enqueue func() error) (Graph, error) {
 func (s Stream) Replay(g Graph) error { return s.Device.enqueue(cuGraphLaunch, g.handle, s.Handle) }
 
 // Destroy frees the graph once its launches have finished.
-func (g Graph) Destroy() error { return g.device.call(cuGraphExecDestroy, g.handle) }
+func (g Graph) Destroy() error {
+	if g.handle == 0 {
+		return nil
+	}
+	return g.device.call(cuGraphExecDestroy, g.handle)
+}

@@ -37,14 +37,14 @@ func (m Module) Kernel(name string) (Kernel, error) {
 }
 
 // Grid is the shape of a launch.
-type Grid struct{ Blocks, Threads, SharedBytes int }
+type Grid struct{ Blocks, Threads int }
 
 // Launch enqueues a kernel with a copy of args, which must hold no Go pointers.
 func Launch[T any](s Stream, k Kernel, grid Grid, args *T) error {
 	parameters := [1]*T{args}
 	defer runtime.KeepAlive(args)
 	return s.Device.enqueue(cuLaunchKernel, k.handle, uintptr(grid.Blocks), 1, 1, uintptr(grid.Threads), 1, 1,
-		uintptr(grid.SharedBytes), s.Handle, uintptr(unsafe.Pointer(&parameters)), 0)
+		0, s.Handle, uintptr(unsafe.Pointer(&parameters)), 0)
 }
 
 // Synchronize blocks until all of this process's work on the device has finished.

@@ -1,16 +1,19 @@
 package cuda
 
 import (
+	"context"
 	"errors"
 	"math"
 	"time"
 	"unsafe"
+
+	"github.com/mooncake-go/mooncake/internal/task"
 )
 
 var (
 	cuStreamCreateWithPriority = declare("cuStreamCreateWithPriority")
 	cuStreamDestroy            = declare("cuStreamDestroy_v2")
-	cuStreamSynchronize        = declare("cuStreamSynchronize")
+	cuStreamQuery              = declare("cuStreamQuery")
 	cuStreamWaitEvent          = declare("cuStreamWaitEvent")
 	cuEventCreate              = declare("cuEventCreate")
 	cuEventDestroy             = declare("cuEventDestroy_v2")
@@ -45,8 +48,10 @@ func (d *Device) NewStream(priority Priority) (Stream, error) {
 // Destroy frees the stream once its work has finished.
 func (s Stream) Destroy() error { return s.Device.call(cuStreamDestroy, s.Handle) }
 
-// Synchronize blocks until the stream's work has finished.
-func (s Stream) Synchronize() error { return s.Device.call(cuStreamSynchronize, s.Handle) }
+// Synchronize blocks until the stream's work has finished. The driver's own wait would keep a core busy.
+func (s Stream) Synchronize() error {
+	return task.Poll(context.Background(), func() (bool, error) { return ready(s.Device.call(cuStreamQuery, s.Handle)) })
+}
 
 // Record makes e stand for the work that the stream has now.
 func (s Stream) Record(e Event) error { return s.Device.enqueue(cuEventRecord, e.handle, s.Handle) }

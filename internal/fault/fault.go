@@ -64,6 +64,8 @@ func (e *MismatchError) Error() string {
 // No output was written, and the group stays usable.
 type ArgumentError struct {
 	Reason string
+	// OtherKind says that a host call got GPU memory, or the reverse, which a group may not survive.
+	OtherKind bool
 }
 
 func (e *ArgumentError) Error() string { return "mooncake: " + e.Reason }

@@ -91,7 +91,7 @@ func (t *Team) Abandon(reason error) error {
 	told := noticeOf(reason)
 	for _, to := range peers {
 		if to.link != nil {
-			to.link.post(message{Team: to.team, Notice: &told, Hello: &hello{Name: t.name, Team: t.id}}, nil)
+			n.post(to.link, message{Team: to.team, Notice: &told, Hello: &hello{Name: t.name, Team: t.id}}, nil)
 		}
 	}
 	return reason

@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/mooncake-go/mooncake/internal/fault"
+	"github.com/mooncake-go/mooncake/internal/task"
 )
 
 // Store is what a node needs from a key-value store. It is only called on the goroutine that
@@ -23,9 +24,8 @@ type Store interface {
 }
 
 const (
-	network = "unixpacket"
-	// pollInterval is how often a wait asks its context, which may learn of Ctrl-C only when asked.
-	pollInterval = 50 * time.Millisecond
+	network       = "unixpacket"
+	longestRedial = 50 * time.Millisecond
 	// maxHandshakes bounds the connections that have not yet proved themselves.
 	maxHandshakes = 64
 )
@@ -101,7 +101,7 @@ func cardKey(team string, rank int) string { return fmt.Sprintf("mooncake/%s/nod
 // card of an earlier run, whose node is gone or refuses us, so a failed dial reads the card again.
 func (n *Node) reach(ctx context.Context, t *Team, store Store, slot int) error {
 	rank := t.jobRanks[slot]
-	for pause := time.Millisecond; ; pause = min(2*pause, pollInterval) {
+	for pause := time.Millisecond; ; pause = min(2*pause, longestRedial) {
 		published, err := store.Get(ctx, cardKey(t.name, rank))
 		if err != nil {
 			return fmt.Errorf("mooncake: reading the address of rank %d from the store: %w", rank, err)
@@ -152,9 +152,7 @@ func (n *Node) accept() {
 
 // await runs check under mu, again after each change, until it is done or fails.
 func (n *Node) await(ctx context.Context, check func() (done bool, err error)) error {
-	ticker := time.NewTicker(pollInterval)
-	defer ticker.Stop()
-	for {
+	for began := time.Now(); ; {
 		n.mu.Lock()
 		done, err := check()
 		changed := n.changed
@@ -169,7 +167,7 @@ func (n *Node) await(ctx context.Context, check func() (done bool, err error)) e
 		case <-changed:
 			continue
 		case <-ctx.Done():
-		case <-ticker.C:
+		case <-time.After(task.Nap(time.Since(began))):
 		}
 		if err := ctx.Err(); err != nil {
 			return err

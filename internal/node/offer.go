@@ -3,8 +3,10 @@ package node
 import (
 	"context"
 	"errors"
+	"net"
 	"os"
 
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 )
 
@@ -25,7 +27,7 @@ type offerKey struct {
 func (t *Team) Offer(offer Offer) {
 	for _, other := range t.view.Others {
 		to := t.peers[other]
-		to.link.post(message{Team: to.team, Offer: &offer}, offer.File)
+		t.node.post(to.link, message{Team: to.team, Offer: &offer}, offer.File)
 	}
 }
 
@@ -48,8 +50,10 @@ func (t *Team) Take(ctx context.Context, rank int, topic string) (offer Offer, e
 
 // post sends a message, or ends the link, so that neither side waits for what cannot come.
 // A peer that has gone is left to the reader, which first delivers what that peer sent.
-func (l *link) post(m message, file *os.File) {
-	if err := l.send(m, file); err != nil && !errors.Is(err, unix.EPIPE) && !errors.Is(err, unix.ECONNRESET) {
+func (n *Node) post(l *link, m message, file *os.File) {
+	if err := l.send(m, file); err != nil && !errors.Is(err, unix.EPIPE) && !errors.Is(err, unix.ECONNRESET) &&
+		!errors.Is(err, net.ErrClosed) {
+		n.log.Warn("dropping a link", zap.Int("peer", l.rank), zap.Error(err))
 		_ = l.conn.Close()
 	}
 }

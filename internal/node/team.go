@@ -144,7 +144,7 @@ func (t *Team) greet(ctx context.Context, kind string) error {
 	}
 	n.mu.Unlock()
 	for _, other := range t.view.Others {
-		t.peers[other].link.post(message{Hello: &mine}, nil)
+		n.post(t.peers[other].link, message{Hello: &mine}, nil)
 	}
 	var mismatch error
 	for _, other := range t.view.Others {
@@ -152,7 +152,7 @@ func (t *Team) greet(ctx context.Context, kind string) error {
 		err := n.await(ctx, func() (bool, error) {
 			theirs, ok := shift(l.hellos, t.name)
 			if !ok {
-				return false, errors.Join(mismatch, t.lostLink())
+				return false, t.lostLink()
 			}
 			t.peers[other].team = theirs.Team
 			if theirs.Shape != mine.Shape && mismatch == nil {

@@ -1,9 +1,6 @@
 package p2p
 
-import (
-	"bytes"
-	"slices"
-)
+import "bytes"
 
 // channel is the state of all transfers with one peer. The host's mu guards it.
 type channel struct {
@@ -13,7 +10,7 @@ type channel struct {
 	// receives that have accepted one.
 	sends, streams map[uint64]*Request
 	// early holds offers that came before their receives.
-	early []offer
+	early byTag[offer]
 	// control waits for room in the ring, ahead of the pieces of accepted sends in bulk.
 	control []outgoing
 	bulk    []*Request
@@ -69,15 +66,6 @@ func (h *Host) advance(c *channel) bool {
 	return true
 }
 
-// dropFirst keeps the memory of a queue that it empties, so that a steady exchange allocates none.
-func dropFirst[T any](queue []T) []T {
-	clear(queue[:1])
-	if len(queue) == 1 {
-		return queue[:0]
-	}
-	return queue[1:]
-}
-
 func (h *Host) handle(c *channel, terms cellTerms, cell []byte) {
 	switch terms.kind {
 	case offered:
@@ -86,15 +74,12 @@ func (h *Host) handle(c *channel, terms cellTerms, cell []byte) {
 		if terms.bytes <= payloadBytes {
 			o.payload = payloadOf(cell, int(terms.bytes))
 		}
-		at := slices.IndexFunc(h.posted, func(r *Request) bool { return r.wants(c.peer, terms.tag) })
-		if at < 0 {
-			o.payload = bytes.Clone(o.payload)
-			c.early = append(c.early, o)
+		if receive, found := h.posted.take(terms.tag, func(r *Request) bool { return r.takesFrom(c.peer) }); found {
+			h.match(c, receive, o)
 			return
 		}
-		receive := h.posted[at]
-		h.posted = without(h.posted, at)
-		h.match(c, receive, o)
+		o.payload = bytes.Clone(o.payload)
+		c.early.add(terms.tag, o)
 	case accepted:
 		if send := c.sends[terms.send]; send != nil {
 			c.bulk = append(c.bulk, send)
@@ -117,13 +102,6 @@ func (h *Host) handle(c *channel, terms cellTerms, cell []byte) {
 			h.finish(send, err)
 		}
 	}
-}
-
-func without[T any](queue []T, at int) []T {
-	if at == 0 {
-		return dropFirst(queue)
-	}
-	return slices.Delete(queue, at, at+1)
 }
 
 func (h *Host) match(c *channel, receive *Request, o offer) {
@@ -153,7 +131,7 @@ func (c *channel) answer(kind cellKind, send uint64, receive *Request, err error
 	c.control = append(c.control, cell)
 }
 
-// fail ends every request that has met or named the channel's peer.
+// fail ends every request that the channel holds.
 func (h *Host) fail(c *channel, err error) {
 	for _, requests := range []map[uint64]*Request{c.sends, c.streams} {
 		for _, r := range requests {
@@ -166,16 +144,5 @@ func (h *Host) fail(c *channel, err error) {
 			h.finish(cell.then, err)
 		}
 	}
-	c.control, c.bulk, c.early = nil, nil, nil
-	h.failPosted(c.peer, err)
-}
-
-func (h *Host) failPosted(peer int, err error) {
-	h.posted = slices.DeleteFunc(h.posted, func(r *Request) bool {
-		named := r.Peer == peer
-		if named {
-			h.finish(r, err)
-		}
-		return named
-	})
+	c.control, c.bulk = nil, nil
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/memfd"
 	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/task"
 	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
 	"github.com/mooncake-go/mooncake/kernels"
 )
@@ -119,7 +120,7 @@ func (d *Device) Post(window *nvlink.Window, stream cuda.Stream, m Message, will
 	}
 	capture, err := stream.CaptureID()
 	if err != nil {
-		return nil, err
+		return nil, d.team.Abandon(err)
 	}
 	own := m.shape()
 	d.serial++
@@ -210,8 +211,11 @@ func (t *Transfer) Join(_ context.Context, stream cuda.Stream) error {
 	d := t.device
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.window == nil || t.finished() {
+	if t.finished() {
 		return nil
+	}
+	if d.window == nil {
+		return d.team.Err()
 	}
 	if stream.Device != d.gpu {
 		return fault.Argument("the stream is on device cuda:%d, but this group uses cuda:%d", stream.Device.Ordinal, d.gpu.Ordinal)
@@ -275,7 +279,7 @@ func (d *Device) Close() error {
 	if d.window == nil {
 		return nil
 	}
-	err := nvlink.Await(context.Background(), d.quiet)
+	err := task.Poll(context.Background(), d.quiet)
 	if d.joinedInGraph || len(d.graphs) > 0 {
 		// A replay may be running on any stream.
 		err = errors.Join(err, d.gpu.Synchronize())

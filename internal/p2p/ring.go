@@ -42,7 +42,7 @@ type cellHead struct {
 
 type cellTerms struct {
 	send  uint64
-	tag   int64
+	tag   int
 	bytes uint64
 	dtype uint8
 	kind  cellKind

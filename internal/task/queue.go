@@ -2,13 +2,11 @@ package task
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
 )
-
-// askInterval is how often a wait asks its context, which may learn of Ctrl-C only when asked.
-const askInterval = 50 * time.Millisecond
 
 // Queue runs work one at a time, in the order in which it was asked for. Blocking work runs on its
 // caller's goroutine. Other work runs in the background, or on a goroutine that would wait for it.
@@ -16,6 +14,7 @@ type Queue struct {
 	// turn is held while work runs.
 	turn    chan struct{}
 	waiting atomic.Int32
+	failed  func() error
 
 	mu       sync.Mutex
 	jobs     []*Job
@@ -31,39 +30,52 @@ type Job struct {
 	done  chan struct{}
 }
 
-// NewQueue returns an empty queue.
-func NewQueue() *Queue { return &Queue{turn: make(chan struct{}, 1)} }
+// NewQueue returns an empty queue. Once failed returns an error, Enter does instead of waiting.
+func NewQueue(failed func() error) *Queue {
+	return &Queue{turn: make(chan struct{}, 1), failed: failed}
+}
 
 // Enter returns once all earlier work has finished, and holds back later work until Leave.
 func (q *Queue) Enter(ctx context.Context) error {
 	select {
 	case q.turn <- struct{}{}:
 	default:
-		if _, err := q.awaitTurn(ctx, nil); err != nil {
+		if ctx.Value(q) != nil {
+			return errors.New("mooncake: work that was started must use the handle that it is given, or it waits for itself")
+		}
+		if _, err := q.awaitTurn(either{ctx, q.failed}, nil); err != nil {
 			return err
 		}
 	}
-	for q.waiting.Load() > 0 {
-		q.runNext(ctx)
-	}
+	q.runAll(ctx)
 	return nil
 }
 
-// Leave follows a successful Enter.
+// Seize is an Enter that cannot fail.
+func (q *Queue) Seize() {
+	q.turn <- struct{}{}
+	q.runAll(context.Background())
+}
+
+func (q *Queue) runAll(runner context.Context) {
+	for q.waiting.Load() > 0 {
+		q.runNext(runner)
+	}
+}
+
+// Leave follows Seize or a successful Enter.
 func (q *Queue) Leave() { <-q.turn }
 
 // awaitTurn returns with the turn, or without it once unless is closed.
 func (q *Queue) awaitTurn(ctx context.Context, unless <-chan struct{}) (taken bool, err error) {
-	ticker := time.NewTicker(askInterval)
-	defer ticker.Stop()
-	for {
+	for began := time.Now(); ; {
 		select {
 		case q.turn <- struct{}{}:
 			return true, nil
 		case <-unless:
 			return false, nil
 		case <-ctx.Done():
-		case <-ticker.C:
+		case <-time.After(Nap(time.Since(began))):
 		}
 		if err := ctx.Err(); err != nil {
 			return false, err
@@ -109,19 +121,20 @@ func (q *Queue) runNext(runner context.Context) {
 	q.jobs[0], q.jobs = nil, q.jobs[1:]
 	q.waiting.Add(-1)
 	q.mu.Unlock()
-	err := job.run(either{job.ctx, runner})
+	err := job.run(either{context.WithValue(job.ctx, q, job), runner.Err})
 	job.run = nil
 	job.Finish(err)
 	close(job.done)
 }
 
+// either is a context that also ends when other fails.
 type either struct {
 	context.Context
-	other context.Context
+	other func() error
 }
 
 func (e either) Err() error {
-	if err := e.other.Err(); err != nil {
+	if err := e.other(); err != nil {
 		return err
 	}
 	return e.Context.Err()

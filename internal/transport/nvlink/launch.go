@@ -6,6 +6,7 @@ import (
 	"runtime"
 
 	"github.com/mooncake-go/mooncake/internal/cuda"
+	"github.com/mooncake-go/mooncake/internal/task"
 )
 
 // Launch is work on a side stream, which runs beside its caller's stream until that joins it.
@@ -60,4 +61,4 @@ func (l *Launch) Done() (bool, error) {
 }
 
 // Await blocks until Done.
-func (l *Launch) Await(ctx context.Context) error { return Await(ctx, l.Done) }
+func (l *Launch) Await(ctx context.Context) error { return task.Poll(ctx, l.Done) }

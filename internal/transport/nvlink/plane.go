@@ -6,6 +6,7 @@ import (
 
 	"github.com/mooncake-go/mooncake/internal/cuda"
 	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/task"
 )
 
 // Plane is a window with what the kernels that use it are launched through.
@@ -36,7 +37,7 @@ func OpenPlane(team *node.Team, device *cuda.Device, topic string, size int) (_ 
 
 // Close follows the team's end, which has stopped every kernel's wait. It waits for the launches.
 func (p *Plane) Close() error {
-	err := Await(context.Background(), p.Order.Last().Done)
+	err := task.Poll(context.Background(), p.Order.Last().Done)
 	if p.Order.Captured() {
 		// A replay may be running on any stream.
 		err = errors.Join(err, p.Side.Device.Synchronize())

@@ -1,13 +1,11 @@
 package nvlink
 
 import (
-	"context"
 	"fmt"
 	"time"
 
 	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
-	"github.com/mooncake-go/mooncake/internal/memfd"
 )
 
 // tellKernels runs whenever the team changes. Close stops it before giving up the status.
@@ -61,24 +59,4 @@ func (w *Window) NextReport() (words [7]uint64, ok bool) {
 	}
 	w.reports = number
 	return report.Words, true
-}
-
-// Await blocks until GPU work has finished. Unlike the driver's own wait it leaves the
-// core free, and can be cancelled.
-func Await(ctx context.Context, finished func() (bool, error)) error {
-	const yieldFor, longestNap = time.Millisecond, 10 * time.Millisecond
-	for began := time.Now(); ; {
-		if done, err := finished(); done || err != nil {
-			return err
-		}
-		waited := time.Since(began)
-		if waited < yieldFor {
-			memfd.Yield()
-			continue
-		}
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		time.Sleep(min(waited/16, longestNap))
-	}
 }

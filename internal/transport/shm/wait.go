@@ -18,8 +18,6 @@ const (
 	spins = 64
 	// yieldFor covers a peer that needs this core, and costs little more than spinning otherwise.
 	yieldFor = 300 * time.Microsecond
-	// nap is how often a sleeper asks its context and the clock. Signals and losses wake it at once.
-	nap = 25 * time.Millisecond
 )
 
 // Backoff is the state of one wait: it spins, then yields, then sleeps. The zero value is new.
@@ -47,7 +45,7 @@ func (w *Window) Pause(b *Backoff, peer int) (long bool) {
 	bell, wanted := w.doorbells[w.team.Rank()], doorbellFor(peer)
 	// Between setting the doorbell and sleeping on it, the caller looks once more.
 	if b.armed && bell.Load() == wanted {
-		memfd.Sleep(bell, wanted, nap)
+		memfd.Sleep(bell, wanted, task.Nap(b.Waited()))
 		b.armed = false
 		return true
 	}

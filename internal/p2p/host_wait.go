@@ -1,0 +1,151 @@
+package p2p
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/mooncake-go/mooncake/internal/fault"
+	"github.com/mooncake-go/mooncake/internal/task"
+	"github.com/mooncake-go/mooncake/internal/transport/shm"
+)
+
+// backgroundDelay lets a caller that waits at once do the work itself, with no thread to wake.
+const backgroundDelay = 100 * time.Microsecond
+
+// drivers says who moves a host's transfers: the first goroutine that waits for one, while other
+// waiters stay parked, or with nobody waiting, one in the background. The host's mu guards it.
+type drivers struct {
+	driving bool
+	parked  int
+	// vacancy wakes a parked waiter to drive.
+	vacancy           chan struct{}
+	background        *time.Timer
+	backgroundPending bool
+	// sleepers keeps the window mapped while anything may sleep on it.
+	sleepers sync.WaitGroup
+}
+
+func (h *Host) findDriver() {
+	switch {
+	case h.open == 0 || h.driving:
+	case h.parked > 0:
+		select {
+		case h.vacancy <- struct{}{}:
+		default:
+		}
+	case !h.backgroundPending:
+		h.backgroundPending = true
+		h.background.Reset(backgroundDelay)
+	}
+}
+
+func (h *Host) driveInBackground() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	_ = h.drive(func() bool { return h.open == 0 || h.driving }, func() error { return nil })
+	h.backgroundPending = false
+}
+
+// drive makes progress until done, or until giveUp fails, which it asks after each sleep and now and
+// then while busy. The caller holds mu, which drive lets go of between passes and for giveUp.
+func (h *Host) drive(done func() bool, giveUp func() error) (err error) {
+	if done() {
+		return nil
+	}
+	h.sleepers.Add(1)
+	defer h.sleepers.Done()
+	var backoff shm.Backoff
+	for passes := 1; err == nil; passes++ {
+		moved := h.progress()
+		if done() {
+			return nil
+		}
+		h.mu.Unlock()
+		if moved {
+			backoff = shm.Backoff{}
+		}
+		if slept := !moved && h.window.Pause(&backoff, shm.AnyRank) && backoff.Slept(); slept || passes%(1<<14) == 0 {
+			err = giveUp()
+		}
+		h.mu.Lock()
+	}
+	return err
+}
+
+func (r *Request) finished() bool {
+	finished, _ := r.Outcome.Test()
+	return finished
+}
+
+// Test makes what progress it can, and reports whether the request has finished.
+func (r *Request) Test() (bool, error) {
+	if !r.finished() {
+		r.host.mu.Lock()
+		r.host.progress()
+		r.host.mu.Unlock()
+	}
+	return r.Outcome.Test()
+}
+
+// Wait returns the request's error once it has finished, or that of ctx, which leaves it posted.
+// Once it has waited for the team's timeout, it cancels the request.
+func (r *Request) Wait(ctx context.Context) error {
+	if finished, err := r.Outcome.Test(); finished {
+		return err
+	}
+	h, began := r.host, time.Now()
+	giveUp := func() error {
+		if timeout := task.Timeout(ctx, h.team.Timeout()); time.Since(began) > timeout {
+			r.timeOut(timeout)
+		}
+		return ctx.Err()
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	defer h.findDriver()
+	var err error
+	if h.driving {
+		err = r.park(ctx, began, giveUp)
+	}
+	if err == nil && !r.finished() {
+		h.driving = true
+		err = h.drive(r.finished, giveUp)
+		h.driving = false
+	}
+	if finished, outcome := r.Outcome.Test(); finished {
+		return outcome
+	}
+	return err
+}
+
+// park waits, without a thread, until the request has finished or nobody drives. The caller holds mu.
+func (r *Request) park(ctx context.Context, began time.Time, giveUp func() error) (err error) {
+	h, finished := r.host, make(chan struct{})
+	r.Notify(func(error) { close(finished) })
+	h.parked++
+	for err == nil && h.driving && !r.finished() {
+		h.mu.Unlock()
+		select {
+		case <-finished:
+		case <-h.vacancy:
+		case <-ctx.Done():
+			err = ctx.Err()
+		case <-time.After(task.Nap(time.Since(began))):
+			err = giveUp()
+		}
+		h.mu.Lock()
+	}
+	h.parked--
+	return err
+}
+
+func (r *Request) timeOut(after time.Duration) {
+	r.host.mu.Lock()
+	defer r.host.mu.Unlock()
+	late := &fault.TimeoutError{After: after}
+	if r.Peer != AnySource {
+		late.Ranks = []int{r.Peer}
+	}
+	r.cancel(late)
+}

@@ -1,0 +1,35 @@
+package p2p
+
+import "slices"
+
+// byTag holds a queue, oldest first, for each tag that has any entries.
+type byTag[T any] map[int][]T
+
+func (q byTag[T]) add(tag int, entry T) { q[tag] = append(q[tag], entry) }
+
+// take removes a tag's oldest entry that is wanted.
+func (q byTag[T]) take(tag int, wanted func(T) bool) (entry T, found bool) {
+	queue := q[tag]
+	at := slices.IndexFunc(queue, wanted)
+	if at < 0 {
+		return entry, false
+	}
+	switch entry = queue[at]; {
+	case len(queue) == 1:
+		delete(q, tag)
+	case at == 0:
+		q[tag] = dropFirst(queue)
+	default:
+		q[tag] = slices.Delete(queue, at, at+1)
+	}
+	return entry, true
+}
+
+// dropFirst keeps the memory of a queue that it empties, so that a steady exchange allocates none.
+func dropFirst[T any](queue []T) []T {
+	clear(queue[:1])
+	if len(queue) == 1 {
+		return queue[:0]
+	}
+	return queue[1:]
+}

@@ -14,8 +14,13 @@ type View struct {
 	host    unsafe.Pointer
 	address uint64
 	length  int
-	gpu     int32 // the ordinal plus one, so that the zero View is on the host
-	dtype   DType
+	kind
+}
+
+// kind keeps a View to four fields, the most that the compiler passes around in registers.
+type kind struct {
+	gpu   int32 // the ordinal plus one, so that the zero View is on the host
+	dtype DType
 }
 
 // Data is what a collective accepts: a slice of any Element, or a View.
@@ -76,7 +81,7 @@ func sliceView[T any](elements []T, dtype DType) View {
 
 // OnHost returns a view of length elements of host memory.
 func OnHost(first unsafe.Pointer, length int, dtype DType) View {
-	return View{host: first, length: length, dtype: dtype}
+	return View{host: first, length: length, kind: kind{dtype: dtype}}
 }
 
 // OnGPU returns a view of length elements at an address on the GPU with the given ordinal.
@@ -84,7 +89,7 @@ func OnGPU(device int, address uint64, length int, dtype DType) View {
 	if device < 0 {
 		return OnHost(nil, length, dtype) // has no memory, which every call refuses
 	}
-	return View{address: address, length: length, gpu: int32(device) + 1, dtype: dtype}
+	return View{address: address, length: length, kind: kind{int32(device) + 1, dtype}}
 }
 
 // Len returns the number of elements.

@@ -21,7 +21,7 @@ const (
 	inlineBytes = 64 - inlineAt
 	// Two ranks run at once, and do best with steps that stay in their caches. More ranks may have
 	// to take turns on a core in every round, and do best with few rounds.
-	pairStepBytes = 64 << 10
+	pairStepBytes = 128 << 10
 	teamStepBytes = 512 << 10
 	// hostDirectBytes is the most that a rank reads from its peers to save the round of a relay.
 	hostDirectBytes = 96 << 10
@@ -94,6 +94,15 @@ func (h *Host) await(ctx context.Context, view *node.View) error {
 	return nil
 }
 
+// meet is a signal and the wait for it.
+func (h *Host) meet(ctx context.Context, view *node.View) error {
+	met := h.window.Meet(view.Others, h.slot(h.round), stamp(view, h.round))
+	if h.round++; met {
+		return nil
+	}
+	return h.await(ctx, view)
+}
+
 func (h *Host) begin(ctx context.Context, view *node.View) error {
 	if err := h.team.Begin(); err != nil || !h.owed {
 		return err
@@ -129,19 +138,20 @@ func (h *Host) Run(ctx context.Context, c *Call) error {
 	if err := h.begin(ctx, view); err != nil {
 		return err
 	}
-	p := h.plan(c, view)
+	p := hostPlan{Call: c, host: h, view: view, first: h.round}
+	p.shape()
+	// A peer may be polling the flag's line, so all that goes into that line is written together.
+	header := h.prepareHeader(c, view)
 	p.stage(0)
-	h.announce(c, view)
-	h.signal(view)
-	if err := h.await(ctx, view); err != nil {
+	h.head(c.rank, h.round).header = header
+	if err := h.meet(ctx, view); err != nil {
 		return err
 	}
 	lag := holdRounds(len(view.Members))
-	longest, mismatch := h.agree(c, view)
+	longest, mismatch := h.agree(c, view, header)
 	if mismatch != nil {
 		for range lag {
-			h.signal(view)
-			if err := h.await(ctx, view); err != nil {
+			if err := h.meet(ctx, view); err != nil {
 				return err
 			}
 		}
@@ -175,22 +185,28 @@ func (h *Host) Run(ctx context.Context, c *Call) error {
 	return nil
 }
 
-func (h *Host) announce(c *Call, view *node.View) {
+func (h *Host) prepareHeader(c *Call, view *node.View) layout.Header {
 	if !c.even() {
 		for _, other := range view.Members {
 			*h.sizes(c.rank, h.round, other) = c.sizes(other)
 		}
 	}
-	h.head(c.rank, h.round).header = c.header(view.Members)
+	return c.header(view.Members)
 }
 
 // agree compares the headers of the round just awaited. Every rank reaches the same verdict.
-func (h *Host) agree(c *Call, view *node.View) (longest int, mismatch error) {
+func (h *Host) agree(c *Call, view *node.View, own layout.Header) (longest int, mismatch error) {
 	round, first := h.round-1, view.Members[0]
-	expected := h.head(first, round).header
+	headerOf := func(rank int) layout.Header {
+		if rank == c.rank {
+			return own // its line has gone to a peer's cache
+		}
+		return h.head(rank, round).header
+	}
+	expected := headerOf(first)
 	var balance uint64
 	for _, member := range view.Members {
-		header := h.head(member, round).header
+		header := headerOf(member)
 		if header.Signature != expected.Signature || (header.Longest != expected.Longest && traitsOf(header.Signature).even()) {
 			err := callsDiffer(first, member, expected, header)
 			for side, rank := range err.Ranks {

@@ -21,17 +21,14 @@ type hostPlan struct {
 	relayed   bool
 }
 
-func (h *Host) plan(c *Call, view *node.View) hostPlan {
-	p := hostPlan{
-		Call: c, host: h, view: view, first: h.round, piece: h.stepBytes, payloadAt: shm.LineBytes,
-		relayed: c.relays(len(view.Members), hostDirectBytes),
-	}
-	if c.splitsInput {
-		p.piece = h.stepBytes / c.size / cacheLineBytes * cacheLineBytes
-	} else if c.even() && c.Input.Size() <= inlineBytes {
+func (p *hostPlan) shape() {
+	p.piece, p.payloadAt = p.host.stepBytes, shm.LineBytes
+	p.relayed = p.relays(len(p.view.Members), hostDirectBytes)
+	if p.splitsInput {
+		p.piece = p.piece / p.size / cacheLineBytes * cacheLineBytes
+	} else if p.even() && p.Input.Size() <= inlineBytes {
 		p.payloadAt = inlineAt
 	}
-	return p
 }
 
 // cut returns the part of a view that a step covers.
@@ -63,7 +60,7 @@ func (p *hostPlan) put(dst, src []byte, own bool) {
 	if p.scaled() {
 		reduce.Scale(dst[:len(src)], src, p.dtype, p.Reduction.Factor)
 	} else if !own {
-		copy(dst, src)
+		shm.Copy(dst, src)
 	}
 }
 
@@ -115,7 +112,7 @@ func (p *hostPlan) commit(step int) {
 		dst := p.cut(p.taken(p.rank), step)
 		for index, member := range p.view.Members {
 			from, to := p.shard(len(dst), index)
-			copy(dst[from:to], p.staged(member, 0, step)[from:])
+			shm.Copy(dst[from:to], p.staged(member, 0, step)[from:])
 		}
 	case p.reduces:
 		if p.takes(p.rank) {
@@ -124,10 +121,10 @@ func (p *hostPlan) commit(step int) {
 	default:
 		// This rank's own part was not staged, and another's output may lie over it.
 		if dst, src := p.taken(p.rank), p.given(p.rank); dst.Address() != src.Address() {
-			copy(p.cut(dst, step), p.cut(src, step))
+			shm.Copy(p.cut(dst, step), p.cut(src, step))
 		}
 		for _, other := range p.view.Others {
-			copy(p.cut(p.taken(other), step), p.staged(other, p.rank, step))
+			shm.Copy(p.cut(p.taken(other), step), p.staged(other, p.rank, step))
 		}
 	}
 }

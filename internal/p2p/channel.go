@@ -1,6 +1,10 @@
 package p2p
 
-import "bytes"
+import (
+	"bytes"
+
+	"github.com/mooncake-go/mooncake/internal/transport/shm"
+)
 
 // channel is the state of all transfers with one peer. The host's mu guards it.
 type channel struct {
@@ -87,7 +91,7 @@ func (h *Host) handle(c *channel, terms cellTerms, cell []byte) {
 	case streamed:
 		if receive := c.streams[terms.send]; receive != nil {
 			piece := receive.nextPiece()
-			if receive.moved += copy(piece, payloadOf(cell, len(piece))); receive.moved == receive.Data.Size() {
+			if receive.moved += shm.Copy(piece, payloadOf(cell, len(piece))); receive.moved == receive.Data.Size() {
 				delete(c.streams, terms.send)
 				c.answer(settled, terms.send, receive, nil)
 			}
@@ -114,7 +118,7 @@ func (h *Host) match(c *channel, receive *Request, o offer) {
 	case !receive.shape().fits(o.shape()):
 		c.answer(settled, o.send, receive, mismatch(c.peer, h.team.Rank(), o.shape(), receive.shape()))
 	case o.bytes <= payloadBytes:
-		copy(receive.Data.Bytes(), o.payload)
+		shm.Copy(receive.Data.Bytes(), o.payload)
 		c.answer(settled, o.send, receive, nil)
 	default:
 		c.streams[o.send] = receive

@@ -77,7 +77,7 @@ func (r *ring) write(terms cellTerms, payload []byte) bool {
 		}
 	}
 	head, cell := cellOf(r.own, r.written)
-	copy(payloadOf(cell, len(payload)), payload)
+	shm.Copy(payloadOf(cell, len(payload)), payload)
 	head.cellTerms = terms
 	r.written++
 	head.number.Store(r.written)

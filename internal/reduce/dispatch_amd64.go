@@ -165,7 +165,11 @@ func foldBlocks(dst []byte, terms [][]byte, dtype tensor.DType, op Op) bool {
 	case tensor.Float16:
 		switch op {
 		case Sum, PremulSum:
-			sumF16AVX2(dst, terms)
+			if hasAVX512 {
+				sumF16AVX512(dst, terms)
+			} else {
+				sumF16AVX2(dst, terms)
+			}
 		case Avg:
 			avgF16AVX2(dst, terms)
 		case Product:
@@ -199,22 +203,38 @@ func foldBlocks(dst []byte, terms [][]byte, dtype tensor.DType, op Op) bool {
 	case tensor.Float32:
 		switch op {
 		case Sum, PremulSum:
-			sumF32AVX2(dst, terms)
+			if hasAVX512 {
+				sumF32AVX512(dst, terms)
+			} else {
+				sumF32AVX2(dst, terms)
+			}
 		case Avg:
 			avgF32AVX2(dst, terms)
 		case Product:
 			productF32AVX2(dst, terms)
 		case Min:
-			minF32AVX2(dst, terms)
+			if hasAVX512 {
+				minF32AVX512(dst, terms)
+			} else {
+				minF32AVX2(dst, terms)
+			}
 		case Max:
-			maxF32AVX2(dst, terms)
+			if hasAVX512 {
+				maxF32AVX512(dst, terms)
+			} else {
+				maxF32AVX2(dst, terms)
+			}
 		default:
 			return false
 		}
 	case tensor.Complex64:
 		switch op {
 		case Sum, PremulSum:
-			sumF32AVX2(dst, terms)
+			if hasAVX512 {
+				sumF32AVX512(dst, terms)
+			} else {
+				sumF32AVX2(dst, terms)
+			}
 		case Avg:
 			avgF32AVX2(dst, terms)
 		default:

@@ -90,6 +90,9 @@ func maxUint64AVX2(dst []byte, terms [][]byte)
 func sumF16AVX2(dst []byte, terms [][]byte)
 
 //go:noescape
+func sumF16AVX512(dst []byte, terms [][]byte)
+
+//go:noescape
 func avgF16AVX2(dst []byte, terms [][]byte)
 
 //go:noescape
@@ -129,6 +132,9 @@ func scaleBF16AVX2(dst []byte, src []byte, factor float32)
 func sumF32AVX2(dst []byte, terms [][]byte)
 
 //go:noescape
+func sumF32AVX512(dst []byte, terms [][]byte)
+
+//go:noescape
 func avgF32AVX2(dst []byte, terms [][]byte)
 
 //go:noescape
@@ -138,7 +144,13 @@ func productF32AVX2(dst []byte, terms [][]byte)
 func minF32AVX2(dst []byte, terms [][]byte)
 
 //go:noescape
+func minF32AVX512(dst []byte, terms [][]byte)
+
+//go:noescape
 func maxF32AVX2(dst []byte, terms [][]byte)
+
+//go:noescape
+func maxF32AVX512(dst []byte, terms [][]byte)
 
 //go:noescape
 func scaleF32AVX2(dst []byte, src []byte, factor float32)

@@ -1344,6 +1344,51 @@ block_test:
 	VZEROUPPER
 	RET
 
+// func sumF16AVX512(dst []byte, terms [][]byte)
+// Requires: AVX, AVX512F, CMOV, MMX+
+TEXT ·sumF16AVX512(SB), NOSPLIT, $0-48
+	MOVQ   terms_base+24(FP), AX
+	MOVQ   terms_len+32(FP), CX
+	MOVQ   (AX), DX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dst_base+0(FP), BX
+	MOVQ   dst_len+8(FP), SI
+	MOVQ   $0x00000000, DI
+	JMP    block_test
+
+block:
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VCVTPH2PS  (DX)(DI*1), Z0
+	VCVTPH2PS  32(DX)(DI*1), Z1
+	LEAQ       24(AX), R9
+	JMP        term_test
+
+term:
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VCVTPH2PS  (R10)(DI*1), Z2
+	VCVTPH2PS  32(R10)(DI*1), Z3
+	VADDPS     Z2, Z0, Z0
+	VADDPS     Z3, Z1, Z1
+	ADDQ       $0x18, R9
+
+term_test:
+	CMPQ      R9, CX
+	JB        term
+	VCVTPS2PH $0x00, Z0, (BX)(DI*1)
+	VCVTPS2PH $0x00, Z1, 32(BX)(DI*1)
+	ADDQ      $0x40, DI
+
+block_test:
+	CMPQ DI, SI
+	JB   block
+	VZEROUPPER
+	RET
+
 // func avgF16AVX2(dst []byte, terms [][]byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·avgF16AVX2(SB), NOSPLIT, $0-48
@@ -2197,6 +2242,47 @@ block_test:
 	VZEROUPPER
 	RET
 
+// func sumF32AVX512(dst []byte, terms [][]byte)
+// Requires: AVX, AVX512F, CMOV, MMX+
+TEXT ·sumF32AVX512(SB), NOSPLIT, $0-48
+	MOVQ   terms_base+24(FP), AX
+	MOVQ   terms_len+32(FP), CX
+	MOVQ   (AX), DX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dst_base+0(FP), BX
+	MOVQ   dst_len+8(FP), SI
+	MOVQ   $0x00000000, DI
+	JMP    block_test
+
+block:
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Z0
+	LEAQ       24(AX), R9
+	JMP        term_test
+
+term:
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Z1
+	VADDPS     Z1, Z0, Z0
+	ADDQ       $0x18, R9
+
+term_test:
+	CMPQ    R9, CX
+	JB      term
+	VMOVUPS Z0, (BX)(DI*1)
+	ADDQ    $0x40, DI
+
+block_test:
+	CMPQ DI, SI
+	JB   block
+	VZEROUPPER
+	RET
+
 // func avgF32AVX2(dst []byte, terms [][]byte)
 // Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·avgF32AVX2(SB), NOSPLIT, $0-48
@@ -2341,6 +2427,49 @@ block_test:
 	VZEROUPPER
 	RET
 
+// func minF32AVX512(dst []byte, terms [][]byte)
+// Requires: AVX, AVX512DQ, AVX512F, CMOV, MMX+
+TEXT ·minF32AVX512(SB), NOSPLIT, $0-48
+	MOVQ   terms_base+24(FP), AX
+	MOVQ   terms_len+32(FP), CX
+	MOVQ   (AX), DX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dst_base+0(FP), BX
+	MOVQ   dst_len+8(FP), SI
+	MOVQ   $0x00000000, DI
+	JMP    block_test
+
+block:
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Z0
+	LEAQ       24(AX), R9
+	JMP        term_test
+
+term:
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Z1
+	VMINPS     Z0, Z1, Z2
+	VMINPS     Z1, Z0, Z0
+	VORPS      Z2, Z0, Z0
+	ADDQ       $0x18, R9
+
+term_test:
+	CMPQ    R9, CX
+	JB      term
+	VMOVUPS Z0, (BX)(DI*1)
+	ADDQ    $0x40, DI
+
+block_test:
+	CMPQ DI, SI
+	JB   block
+	VZEROUPPER
+	RET
+
 // func maxF32AVX2(dst []byte, terms [][]byte)
 // Requires: AVX, CMOV, MMX+
 TEXT ·maxF32AVX2(SB), NOSPLIT, $0-48
@@ -2386,6 +2515,51 @@ term_test:
 	JB      term
 	VMOVUPS Y0, (BX)(DI*1)
 	VMOVUPS Y1, 32(BX)(DI*1)
+	ADDQ    $0x40, DI
+
+block_test:
+	CMPQ DI, SI
+	JB   block
+	VZEROUPPER
+	RET
+
+// func maxF32AVX512(dst []byte, terms [][]byte)
+// Requires: AVX, AVX512DQ, AVX512F, CMOV, MMX+
+TEXT ·maxF32AVX512(SB), NOSPLIT, $0-48
+	MOVQ   terms_base+24(FP), AX
+	MOVQ   terms_len+32(FP), CX
+	MOVQ   (AX), DX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dst_base+0(FP), BX
+	MOVQ   dst_len+8(FP), SI
+	MOVQ   $0x00000000, DI
+	JMP    block_test
+
+block:
+	LEAQ       4096(DI), R8
+	CMPQ       R8, dst_len+8(FP)
+	CMOVQCC    DI, R8
+	PREFETCHT0 (DX)(R8*1)
+	VMOVUPS    (DX)(DI*1), Z0
+	LEAQ       24(AX), R9
+	JMP        term_test
+
+term:
+	MOVQ       (R9), R10
+	PREFETCHT0 (R10)(R8*1)
+	VMOVUPS    (R10)(DI*1), Z1
+	VCMPPS     $0x03, Z1, Z0, K1
+	VMAXPS     Z0, Z1, Z2
+	VMAXPS     Z1, Z0, Z0
+	VANDPS     Z2, Z0, Z0
+	VPTERNLOGD $0xff, Z0, Z0, K1, Z0
+	ADDQ       $0x18, R9
+
+term_test:
+	CMPQ    R9, CX
+	JB      term
+	VMOVUPS Z0, (BX)(DI*1)
 	ADDQ    $0x40, DI
 
 block_test:

@@ -5,14 +5,13 @@ import (
 	"errors"
 	"sync"
 	"sync/atomic"
-	"time"
 )
 
 // Queue runs work one at a time, in the order in which it was asked for. Blocking work runs on its
 // caller's goroutine. Other work runs in the background, or on a goroutine that would wait for it.
 type Queue struct {
 	// turn is held while work runs.
-	turn    chan struct{}
+	turn    turn
 	waiting atomic.Int32
 	failed  func() error
 
@@ -32,18 +31,16 @@ type Job struct {
 
 // NewQueue returns an empty queue. Once failed returns an error, Enter does instead of waiting.
 func NewQueue(failed func() error) *Queue {
-	return &Queue{turn: make(chan struct{}, 1), failed: failed}
+	return &Queue{turn: turn{released: make(chan struct{}, 1)}, failed: failed}
 }
 
 // Enter returns once all earlier work has finished, and holds back later work until Leave.
 func (q *Queue) Enter(ctx context.Context) error {
-	select {
-	case q.turn <- struct{}{}:
-	default:
+	if !q.turn.try() {
 		if ctx.Value(q) != nil {
 			return errors.New("mooncake: work that was started must use the handle that it is given, or it waits for itself")
 		}
-		if _, err := q.awaitTurn(either{ctx, q.failed}, nil); err != nil {
+		if _, err := q.turn.await(either{ctx, q.failed}, nil); err != nil {
 			return err
 		}
 	}
@@ -53,7 +50,7 @@ func (q *Queue) Enter(ctx context.Context) error {
 
 // Seize is an Enter that cannot fail.
 func (q *Queue) Seize() {
-	q.turn <- struct{}{}
+	q.turn.take()
 	q.runAll(context.Background())
 }
 
@@ -64,24 +61,7 @@ func (q *Queue) runAll(runner context.Context) {
 }
 
 // Leave follows Seize or a successful Enter.
-func (q *Queue) Leave() { <-q.turn }
-
-// awaitTurn returns with the turn, or without it once unless is closed.
-func (q *Queue) awaitTurn(ctx context.Context, unless <-chan struct{}) (taken bool, err error) {
-	for began := time.Now(); ; {
-		select {
-		case q.turn <- struct{}{}:
-			return true, nil
-		case <-unless:
-			return false, nil
-		case <-ctx.Done():
-		case <-time.After(Nap(time.Since(began))):
-		}
-		if err := ctx.Err(); err != nil {
-			return false, err
-		}
-	}
-}
+func (q *Queue) Leave() { q.turn.release() }
 
 // Start queues work, which gets ctx.
 func (q *Queue) Start(ctx context.Context, run func(context.Context) error) *Job {
@@ -106,7 +86,7 @@ func (q *Queue) drain() {
 		if !more {
 			return
 		}
-		q.turn <- struct{}{}
+		q.turn.take()
 		if q.waiting.Load() > 0 {
 			q.runNext(context.Background())
 		}
@@ -155,7 +135,7 @@ func (j *Job) Wait(ctx context.Context) error {
 			}
 		}
 		// A waiter that has no deadline saves two thread switches by doing the work itself.
-		taken, err := j.queue.awaitTurn(ctx, j.done)
+		taken, err := j.queue.turn.await(ctx, j.done)
 		if err != nil {
 			return err
 		}

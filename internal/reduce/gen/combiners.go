@@ -41,7 +41,7 @@ func maxInt64(term, total vector) {
 // operand, so it runs both ways round: OR then keeps a NaN, and prefers -0.
 func minFloat(least func(...Op)) combiner {
 	return func(term, total vector) {
-		swapped := YMM()
+		swapped := like(total)
 		least(total, term, swapped)
 		least(term, total, total)
 		VORPS(swapped, total, total)
@@ -51,8 +51,17 @@ func minFloat(least func(...Op)) combiner {
 // maxFloat matches Go's max, as minFloat does min. AND prefers +0 but loses a NaN, which the
 // comparison puts back.
 func maxFloat(greatest, compare func(...Op)) combiner {
-	const unordered = U8(3)
+	const unordered, allOnes = U8(3), U8(0xff)
 	return func(term, total vector) {
+		if total.Size() == uint(avx512) {
+			swapped, isNaN := like(total), K()
+			compare(unordered, term, total, isNaN)
+			greatest(total, term, swapped)
+			greatest(term, total, total)
+			VANDPS(swapped, total, total)
+			VPTERNLOGD(allOnes, total, total, isNaN, total)
+			return
+		}
 		swapped, isNaN := YMM(), YMM()
 		compare(unordered, term, total, isNaN)
 		greatest(total, term, swapped)
@@ -61,3 +70,5 @@ func maxFloat(greatest, compare func(...Op)) combiner {
 		VORPS(isNaN, total, total)
 	}
 }
+
+func like(v vector) vector { return width(v.Size()).vector() }

@@ -90,10 +90,9 @@ var variants = []variant{
 	{"scaleF64", doubles, nil, raw, single(VMULPD)},
 }
 
-// widths lists the builds of v. Of the common folds, only the bf16 sum has enough arithmetic for
-// each byte to gain from AVX-512.
+// widths lists the builds of v. AVX-512 is for the common folds that it measurably speeds up.
 func (v variant) widths() []width {
-	if v.name == "sumBF16" {
+	if slices.Contains([]string{"sumBF16", "sumF16", "sumF32", "minF32", "maxF32"}, v.name) {
 		return []width{avx2, avx512}
 	}
 	return []width{avx2}

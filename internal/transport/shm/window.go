@@ -83,6 +83,24 @@ func (w *Window) Signal(peers []int, offset int, value uint64) {
 	}
 }
 
+// Meet is Signal for a rank that will await the same flag of its peers next, and reports whether they
+// have raised it already. It looks for their flags while its own is still on its way.
+func (w *Window) Meet(peers []int, offset int, value uint64) (met bool) {
+	storeRelease(w.Flag(w.team.Rank(), offset), value)
+	patience := spins
+	for _, peer := range peers {
+		for flag := w.Flag(peer, offset); patience > 0 && flag.Load() < value; patience-- {
+			relax()
+		}
+	}
+	var fence atomic.Uint32
+	fence.Store(1)
+	for _, peer := range peers {
+		w.Wake(peer)
+	}
+	return patience > 0
+}
+
 // Wake wakes a peer that sleeps for this rank. It follows an atomic store to the window, which
 // pairs with the sleeper's store to its doorbell: one of the two sees the other.
 func (w *Window) Wake(peer int) {

@@ -1,0 +1,12 @@
+package shm
+
+import "sync/atomic"
+
+// relax tells the processor that the caller is spinning.
+func relax()
+
+// storeRelease is an atomic store that follows earlier writes but, unlike Go's, does not wait until
+// other cores can see it.
+//
+//go:noescape
+func storeRelease(word *atomic.Uint64, value uint64)

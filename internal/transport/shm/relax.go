@@ -1,4 +1,0 @@
-package shm
-
-// relax tells the processor that the caller is spinning.
-func relax()

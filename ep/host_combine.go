@@ -3,6 +3,7 @@ package ep
 import (
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/reduce"
+	"github.com/mooncake-go/mooncake/internal/transport/shm"
 	"github.com/mooncake-go/mooncake/tensor"
 )
 
@@ -49,7 +50,7 @@ func (h *hostPlane) sendCombine(c *call, halves halves) {
 			table[i] = int32(first)
 		} else if own.includes(owner) {
 			table[i] = int32(staged)
-			copy(h.window.Of(rank)[own.rowsAt+staged*rowBytes:], c.x.Bytes()[first*rowBytes:][:count*rowBytes])
+			shm.Copy(h.window.Of(rank)[own.rowsAt+staged*rowBytes:], c.x.Bytes()[first*rowBytes:][:count*rowBytes])
 			staged += count
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/memfd"
 	"github.com/mooncake-go/mooncake/internal/reduce"
+	"github.com/mooncake-go/mooncake/internal/transport/shm"
 	"github.com/mooncake-go/mooncake/tensor"
 )
 
@@ -59,7 +60,7 @@ func (h *hostPlane) sendDispatch(c *call) {
 	}
 	copy(c.received.Handle.Routes.Bytes()[receiptBytes:], routes)
 	if !c.variant {
-		copy(slot[s.rowsAt():], c.x.Bytes())
+		shm.Copy(slot[s.rowsAt():], c.x.Bytes())
 		return
 	}
 	reduce.QuantizeE4M3(tensor.Elements[tensor.E4M3](slot[s.rowsAt():]), tensor.Elements[float32](slot[s.scalesAt():]),
@@ -106,7 +107,7 @@ func (h *hostPlane) expand(c *call, source int) {
 			}
 			row := int(h.firsts[expert] + route.Position)
 			sources[expert*capacity+row] = int32(token)
-			copy(out.X.Bytes()[(expert*capacity+row)*rowBytes:], rows[token*rowBytes:][:rowBytes])
+			shm.Copy(out.X.Bytes()[(expert*capacity+row)*rowBytes:], rows[token*rowBytes:][:rowBytes])
 			if c.variant {
 				for group, scale := range scales[token*groups:][:groups] {
 					outScales[(expert*groups+group)*capacity+row] = scale

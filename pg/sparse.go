@@ -22,6 +22,8 @@ type Sparse struct {
 	Count   int
 	Indices []int64
 	Values  tensor.View
+	// Allocate, if set, gives the memory for the sum's values, aligned for their dtype.
+	Allocate func(size int) []byte
 }
 
 func (s *Sparse) blockLen() int {
@@ -52,71 +54,114 @@ func (s *Sparse) check(g *Group) error {
 }
 
 // AllReduceSparse returns the sum of every rank's tensor, with sorted indices that do not repeat.
-func AllReduceSparse(ctx context.Context, g *Group, own Sparse) (sum Sparse, err error) {
+// The ranks merge their indices, and then all-reduce their values in the places that this gives them.
+func AllReduceSparse(ctx context.Context, g *Group, own Sparse) (Sparse, error) {
 	if err := own.check(g); err != nil {
-		return sum, g.Refuse(ctx, err)
+		return Sparse{}, g.Refuse(ctx, err)
+	}
+	order := own.sortedEntries()
+	sum := Sparse{Shape: own.Shape, Dims: own.Dims}
+	if err := g.exclusively(ctx, func(g *Group) error {
+		all, err := own.gatherIndices(ctx, g, order)
+		if err != nil {
+			return err
+		}
+		merged := union(all, own.Dims)
+		sum.Indices, sum.Count = merged.indices, merged.count
+		sum.Values = own.spread(order, &sum)
+		return AllReduce(ctx, g, sum.Values, Sum)
+	}); err != nil {
+		return Sparse{}, err
+	}
+	return sum, nil
+}
+
+func (s *Sparse) index(entry int) []int64 { return s.Indices[entry*s.Dims:][:s.Dims] }
+
+func (s *Sparse) sortedEntries() []int {
+	order := make([]int, s.Count)
+	for entry := range order {
+		order[entry] = entry
+	}
+	slices.SortFunc(order, func(a, b int) int { return cmp.Or(slices.Compare(s.index(a), s.index(b)), a-b) })
+	return order
+}
+
+// indexSet is sorted indices that do not repeat. With no sparse dimension they are empty, so it has a count.
+type indexSet struct {
+	indices []int64
+	count   int
+}
+
+func (set *indexSet) add(index []int64) {
+	if set.count == 0 || !slices.Equal(index, set.indices[len(set.indices)-len(index):]) {
+		set.indices, set.count = append(set.indices, index...), set.count+1
+	}
+}
+
+func (s *Sparse) gatherIndices(ctx context.Context, g *Group, order []int) ([]indexSet, error) {
+	own := indexSet{indices: make([]int64, 0, len(s.Indices))}
+	for _, entry := range order {
+		own.add(s.index(entry))
 	}
 	type summary struct {
 		Call  string
 		Count int
 	}
-	err = g.exclusively(ctx, func(g *Group) error {
-		call := fmt.Sprintf("called sparse all_reduce(%s, shape %v, %d sparse dimensions)", own.Values.DType(), own.Shape, own.Dims)
-		summaries, err := AllGatherObjects(ctx, g, summary{call, own.Count})
-		if err != nil {
-			return err
-		}
-		blockBytes := own.blockLen() * own.Values.DType().Size()
-		indices, values := make([][]int64, g.Size()), make([][]byte, g.Size())
-		for rank, theirs := range summaries {
-			if theirs.Call != summaries[0].Call {
-				return &MismatchError{Ranks: [2]int{0, rank}, Calls: [2]string{summaries[0].Call, theirs.Call}}
-			}
-			indices[rank], values[rank] = make([]int64, theirs.Count*own.Dims), alignedBytes(theirs.Count*blockBytes)
-		}
-		if err := AllGatherList(ctx, g, indices, own.Indices); err != nil {
-			return err
-		}
-		if err := AllGatherList(ctx, g, values, own.Values.Bytes()); err != nil {
-			return err
-		}
-		var entries []sparseEntry
-		for rank, theirs := range summaries {
-			for i := range theirs.Count {
-				entries = append(entries, sparseEntry{indices[rank][i*own.Dims:][:own.Dims], values[rank][i*blockBytes:][:blockBytes], len(entries)})
-			}
-		}
-		sum = coalesce(own, entries)
-		return nil
-	})
-	return sum, err
-}
-
-// alignedBytes returns memory that is aligned for any dtype.
-func alignedBytes(size int) []byte { return tensor.Of(make([]uint64, (size+7)/8)).Bytes()[:size] }
-
-type sparseEntry struct {
-	index []int64
-	block []byte
-	// order keeps terms in rank order, so that every rank gets the same bits.
-	order int
-}
-
-func coalesce(like Sparse, entries []sparseEntry) Sparse {
-	slices.SortFunc(entries, func(a, b sparseEntry) int { return cmp.Or(slices.Compare(a.index, b.index), a.order-b.order) })
-	dtype, blockLen := like.Values.DType(), like.blockLen()
-	sum, blockBytes := Sparse{Shape: like.Shape, Dims: like.Dims}, blockLen*dtype.Size()
-	values := alignedBytes(len(entries) * blockBytes)
-	var terms [][]byte
-	for i, entry := range entries {
-		terms = append(terms, entry.block)
-		if i+1 < len(entries) && slices.Equal(entry.index, entries[i+1].index) {
-			continue
-		}
-		reduce.Into(values[sum.Count*blockBytes:][:blockBytes], terms, dtype, reduce.Sum)
-		sum.Indices, terms = append(sum.Indices, entry.index...), terms[:0]
-		sum.Count++
+	call := fmt.Sprintf("called sparse all_reduce(%s, shape %v, %d sparse dimensions)", s.Values.DType(), s.Shape, s.Dims)
+	summaries, err := AllGatherObjects(ctx, g, summary{call, own.count})
+	if err != nil {
+		return nil, err
 	}
-	sum.Values = tensor.OfBytes(values[:sum.Count*blockBytes], dtype)
-	return sum
+	sets, indices := make([]indexSet, g.Size()), make([][]int64, g.Size())
+	for rank, theirs := range summaries {
+		if theirs.Call != summaries[0].Call {
+			return nil, &MismatchError{Ranks: [2]int{0, rank}, Calls: [2]string{summaries[0].Call, theirs.Call}}
+		}
+		indices[rank] = make([]int64, theirs.Count*s.Dims)
+		sets[rank] = indexSet{indices[rank], theirs.Count}
+	}
+	return sets, AllGatherList(ctx, g, indices, own.indices)
+}
+
+func union(sets []indexSet, dims int) indexSet {
+	if len(sets) == 1 {
+		return sets[0]
+	}
+	a, b := union(sets[:len(sets)/2], dims), union(sets[len(sets)/2:], dims)
+	both := indexSet{indices: make([]int64, 0, max(len(a.indices), len(b.indices)))}
+	for a.count+b.count > 0 {
+		least := &a
+		if a.count == 0 || (b.count > 0 && slices.Compare(b.indices[:dims], a.indices[:dims]) < 0) {
+			least = &b
+		}
+		both.add(least.indices[:dims])
+		least.indices, least.count = least.indices[dims:], least.count-1
+	}
+	return both
+}
+
+// spread returns values for the indices of sum: those of s where it has any, and zeros elsewhere.
+func (s *Sparse) spread(order []int, sum *Sparse) tensor.View {
+	dtype, blockBytes := s.Values.DType(), s.blockLen()*s.Values.DType().Size()
+	allocate := s.Allocate
+	if allocate == nil {
+		allocate = func(size int) []byte { return tensor.Of(make([]uint64, (size+7)/8)).Bytes()[:size] }
+	}
+	values := allocate(sum.Count * blockBytes)
+	var terms [][]byte
+	for entry := range sum.Count {
+		for terms = terms[:0]; len(order) > 0 && slices.Equal(s.index(order[0]), sum.index(entry)); order = order[1:] {
+			terms = append(terms, s.Values.Bytes()[order[0]*blockBytes:][:blockBytes])
+		}
+		switch block := values[entry*blockBytes:][:blockBytes]; len(terms) {
+		case 0:
+			clear(block)
+		case 1:
+			copy(block, terms[0])
+		default:
+			reduce.Into(block, terms, dtype, reduce.Sum)
+		}
+	}
+	return tensor.OfBytes(values, dtype)
 }

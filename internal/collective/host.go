@@ -21,7 +21,7 @@ const (
 	inlineBytes = 64 - inlineAt
 	// Two ranks run at once, and do best with steps that stay in their caches. More ranks may have
 	// to take turns on a core in every round, and do best with few rounds.
-	pairStepBytes = 128 << 10
+	pairStepBytes = 256 << 10
 	teamStepBytes = 512 << 10
 	// hostDirectBytes is the most that a rank reads from its peers to save the round of a relay.
 	hostDirectBytes = 96 << 10

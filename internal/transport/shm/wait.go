@@ -18,12 +18,14 @@ const (
 	spins = 64
 	// yieldFor covers a peer that needs this core, and costs little more than spinning otherwise.
 	yieldFor = 300 * time.Microsecond
+	// crowdedSpinFor stands in for that when yields are slow, and is about what a wake-up costs.
+	crowdedSpinFor = 10 * time.Microsecond
 )
 
 // Backoff is the state of one wait: it spins, then yields, then sleeps. The zero value is new.
 type Backoff struct {
 	polls int
-	began time.Time
+	began time.Duration
 	armed bool
 }
 
@@ -35,11 +37,17 @@ func (w *Window) Pause(b *Backoff, peer int) (long bool) {
 		relax()
 		return false
 	}
-	if b.began.IsZero() {
-		b.began = time.Now()
+	at := now()
+	if b.began == 0 {
+		b.began = at
 	}
-	if !b.armed && time.Since(b.began) < yieldFor {
-		memfd.Yield()
+	switch waited := at - b.began; {
+	case b.armed || waited >= yieldFor:
+	case !crowded(at):
+		yield(at)
+		return false
+	case waited < crowdedSpinFor:
+		relax()
 		return false
 	}
 	bell, wanted := w.doorbells[w.team.Rank()], doorbellFor(peer)
@@ -58,7 +66,7 @@ func (w *Window) Pause(b *Backoff, peer int) (long bool) {
 func (b *Backoff) Slept() bool { return !b.armed }
 
 // Waited returns about how long the wait has lasted.
-func (b *Backoff) Waited() time.Duration { return time.Since(b.began) }
+func (b *Backoff) Waited() time.Duration { return now() - b.began }
 
 // Await returns once the flag at offset has reached value in the window of each of peers, or with
 // the reason why it will not. One goroutine at a time may await on a window.

@@ -23,6 +23,10 @@ linters:
         leaves:
           files: ["**/tensor/**", "**/rendezvous/*.go", "!$test"]
           deny: [{ pkg: github.com/mooncake-go/mooncake }]
+  exclusions:
+    rules:
+      # An explicit conversion of a product keeps Go from fusing it with an addition.
+      - { path: "fold_float.go|pg/oracle_test.go", linters: [unconvert] }
 formatters:
   enable: [gofmt]
 issues:

@@ -44,7 +44,8 @@ func Build(ctx context.Context, options BuildOptions) error {
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	for _, name := range names() {
 		image := filepath.Join(options.Dir, imageName(name))
-		if built, _ := os.ReadFile(image + ".arch"); string(built) == fmt.Sprint(options.Architectures) {
+		_, missing := os.Stat(image)
+		if built, _ := os.ReadFile(image + ".arch"); missing == nil && string(built) == fmt.Sprint(options.Architectures) {
 			continue
 		}
 		group.Go(func() error {

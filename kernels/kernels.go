@@ -9,6 +9,7 @@ import (
 	"crypto/sha256"
 	"embed"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -110,7 +111,10 @@ func Load(device *cuda.Device, name string, functions ...string) ([]cuda.Kernel,
 		return nil, err
 	}
 	image, err := os.ReadFile(filepath.Join(dir, imageName(name)))
-	if err != nil || len(image) == 0 {
+	if err == nil && len(image) == 0 {
+		err = io.ErrUnexpectedEOF
+	}
+	if err != nil {
 		return nil, fmt.Errorf("mooncake: this version's GPU kernels are not in %s: build them with `mooncake kernels` (%w)", dir, err)
 	}
 	module, err := device.Load(image)

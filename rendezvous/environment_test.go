@@ -21,7 +21,7 @@ func TestSettingsAsPeopleTypeThem(t *testing.T) {
 		}))
 	for host, address := range map[string]string{
 		"::1":          "[::1]:29500",
-		" [::1] ":      "[::1]:29500",
+		" [::1] ":      "[::1]:29500", //nolint:gocritic // People type the spaces.
 		"FE80::1%eth0": "[FE80::1%eth0]:29500",
 		"127.0.0.1":    "127.0.0.1:29500",
 	} {

@@ -30,7 +30,7 @@ const (
 
 // slotHead begins each slot. The payload follows, and then the table of sizes.
 type slotHead struct {
-	stamp  atomic.Uint64
+	_      atomic.Uint64 // the round's flag
 	header layout.Header
 }
 

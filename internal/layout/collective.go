@@ -7,11 +7,12 @@ import (
 	"github.com/mooncake-go/mooncake/tensor"
 )
 
+// The shape of the collective kernel.
 const (
 	// AttemptShift is where a signal's stamp holds its attempt, above the count of rounds.
 	AttemptShift = 48
 
-	// A lane is a block in which LaneThreads threads move data. It waits only for the same lane of its peers.
+	// MaxLanes bounds the grid. A lane is a block in which LaneThreads threads move data. It waits only for the same lane of its peers.
 	// Each step moves at most SlotBytes through one of its LaneSlots slots.
 	MaxLanes    = 64
 	LaneThreads = 256

@@ -2,11 +2,12 @@ package layout
 
 import "sync/atomic"
 
+// The shape of the send and receive kernels.
 const (
 	// MaxTransfers is how many sends and receives a rank can have unfinished on a GPU. Each has a
 	// seat, which the host picks.
 	MaxTransfers = 2048
-	// A pair of ranks has one ring for each direction, of RingSlots slots for each of its lanes.
+	// MaxRingLanes bounds the lanes of a ring, which have RingSlots slots each. A pair of ranks has two.
 	MaxRingLanes = 16
 	RingSlots    = 2
 	// RefusedDtype marks a send or receive whose arguments were wrong, so that its peer fails too.

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -26,11 +27,14 @@ type TeamConfig struct {
 	Timeout time.Duration
 	// Store may be nil where the members are already linked.
 	Store Store
+
+	parent *Team
 }
 
 // Team is a set of ranks that work together. Its methods take and return ranks within the team.
 type Team struct {
 	node     *Node
+	parent   *Team
 	id       uint64
 	name     string
 	rank     int
@@ -80,7 +84,7 @@ func (n *Node) NewTeam(ctx context.Context, config TeamConfig) (*Team, error) {
 		err = t.greet(ctx, config.Kind)
 	}
 	if err != nil {
-		t.Abandon(err)
+		_ = t.Abandon(err)
 		t.Close()
 		return nil, err
 	}
@@ -104,7 +108,7 @@ func (n *Node) register(config TeamConfig) (*Team, error) {
 		return nil, fault.Argument("a group's timeout must be positive, not %s", config.Timeout)
 	}
 	t := &Team{
-		node: n, name: config.Name, rank: rank, jobRanks: slices.Clone(config.Ranks),
+		node: n, parent: config.parent, name: config.Name, rank: rank, jobRanks: slices.Clone(config.Ranks),
 		absent: make([]atomic.Pointer[error], size), peers: make([]peer, size),
 		offers: map[offerKey][]Offer{}, watchers: map[*func()]struct{}{},
 	}
@@ -209,7 +213,20 @@ func (t *Team) blame(ctx context.Context, rank int, err error) error {
 
 // Fork makes another team of the same members, which fails and closes on its own.
 func (t *Team) Fork(ctx context.Context, kind string) (*Team, error) {
-	return t.node.NewTeam(ctx, TeamConfig{Name: t.name + "+", Ranks: t.jobRanks, Kind: kind, Timeout: t.Timeout()})
+	return t.node.NewTeam(ctx, TeamConfig{Name: t.name + "+", Ranks: t.jobRanks, Kind: kind, Timeout: t.Timeout(), parent: t})
+}
+
+// Abort abandons the team and its forks, also if the team itself has already failed.
+func (t *Team) Abort() {
+	t.node.mu.Lock()
+	teams := slices.Collect(maps.Values(t.node.teams))
+	t.node.mu.Unlock()
+	_ = t.Abandon(fault.ErrAborted)
+	for _, team := range teams {
+		if team.parent == t {
+			team.Abort()
+		}
+	}
 }
 
 // Node returns the node that the team belongs to.
@@ -243,7 +260,7 @@ func (t *Team) SetTimeout(timeout time.Duration) {
 
 // Close leaves the team and lets go of its node. It is called once.
 func (t *Team) Close() {
-	t.Abandon(fault.ErrClosed)
+	_ = t.Abandon(fault.ErrClosed)
 	n := t.node
 	n.mu.Lock()
 	delete(n.teams, t.id)

@@ -164,7 +164,8 @@ func (g *Group) drain(ctx context.Context) error {
 
 // Abort ends every call that is running, also from another goroutine, and makes the group unusable.
 // Peers that wait for this rank get a LostError. The group must still be closed.
-func (g *Group) Abort() { _ = g.team.Abandon(ErrAborted) }
+// It also aborts the expert buffers that were made on the group.
+func (g *Group) Abort() { g.team.Abort() }
 
 // Close is Shutdown with no deadline but the group's timeout.
 func (g *Group) Close() error { return g.Shutdown(context.Background()) }

@@ -1,5 +1,6 @@
 package main
 
+// #include <stdlib.h>
 // #include "mooncake.h"
 import "C"
 
@@ -49,7 +50,10 @@ func (b *batch) run(ctx context.Context, g *pg.Group) (first error) {
 	}
 	calls := unsafe.Slice(b.calls, b.call_count)
 	for i := range calls {
-		first = cmp.Or(first, b.call(ctx, g, &calls[i]))
+		err := b.call(ctx, g, &calls[i])
+		if calls[i].succeeded = err == nil; first == nil {
+			first = err
+		}
 	}
 	return first
 }
@@ -102,11 +106,18 @@ func (b *batch) allReduceSparse(ctx context.Context, g *pg.Group, c *C.mooncake_
 	if views[0].Device() == tensor.Host {
 		own.Indices = tensor.Elements[int64](views[0].Bytes())
 	}
-	sum, err := pg.AllReduceSparse(ctx, g, own)
-	if err == nil {
-		s.count, s.sum_indices, s.sum_values = C.int64_t(sum.Count), C.CBytes(tensor.Of(sum.Indices).Bytes()), C.CBytes(sum.Values.Bytes())
+	var values unsafe.Pointer
+	own.Allocate = func(size int) []byte {
+		values = C.malloc(C.size_t(size))
+		return unsafe.Slice((*byte)(values), size)
 	}
-	return err
+	sum, err := pg.AllReduceSparse(ctx, g, own)
+	if err != nil {
+		C.free(values)
+		return err
+	}
+	s.count, s.sum_indices, s.sum_values = C.int64_t(sum.Count), C.CBytes(tensor.Of(sum.Indices).Bytes()), values
+	return nil
 }
 
 func refusalOf(c *C.mooncake_call) error { return &pg.ArgumentError{Reason: C.GoString(c.refusal)} }

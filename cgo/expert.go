@@ -34,9 +34,18 @@ func mooncake_expert_open(group C.mooncake_handle, bytes C.int64_t, buffer *C.mo
 	return statusOf(err)
 }
 
-//export mooncake_expert_close
-func mooncake_expert_close(buffer C.mooncake_handle) C.mooncake_status {
-	return statusOf(objectOf[ep.Buffer](buffer).Close())
+//export mooncake_expert_stop
+func mooncake_expert_stop(buffer C.mooncake_handle, graceMS C.int64_t) C.mooncake_status {
+	ctx, cancel := callerWithin(graceMS)
+	defer cancel()
+	return statusOf(objectOf[ep.Buffer](buffer).Stop(ctx))
+}
+
+//export mooncake_expert_shutdown
+func mooncake_expert_shutdown(buffer C.mooncake_handle, graceMS C.int64_t) C.mooncake_status {
+	ctx, cancel := callerWithin(graceMS)
+	defer cancel()
+	return statusOf(objectOf[ep.Buffer](buffer).Shutdown(ctx))
 }
 
 //export mooncake_expert_start
@@ -53,6 +62,9 @@ func mooncake_expert_start(buffer C.mooncake_handle, call *C.mooncake_expert_cal
 func mooncake_expert_finish(pending C.mooncake_handle, stream C.mooncake_stream) C.mooncake_status {
 	return statusOf(objectOf[ep.Pending](pending).Finish(caller, streamOf(stream)))
 }
+
+//export mooncake_expert_drop
+func mooncake_expert_drop(pending C.mooncake_handle) { objectOf[ep.Pending](pending).Drop() }
 
 //export mooncake_expert_error
 func mooncake_expert_error(buffer C.mooncake_handle) C.mooncake_status {

@@ -166,6 +166,8 @@ typedef struct {
   mooncake_sparse sparse;
   // The reason, for MOONCAKE_REFUSE.
   char* refusal;
+  // Set by a collective that returned no error.
+  bool succeeded;
 } mooncake_call;
 
 // All calls are made, so that ranks stay in step, and the first error is returned.
@@ -191,6 +193,7 @@ mooncake_handle mooncake_post(mooncake_handle group, mooncake_batch* batch, moon
 mooncake_status mooncake_work_test(mooncake_handle work, bool* finished);
 mooncake_status mooncake_work_wait(mooncake_handle work, int64_t timeout_ms, bool* finished);
 mooncake_status mooncake_work_join(mooncake_handle work, mooncake_stream stream);
+mooncake_status mooncake_work_follow(mooncake_handle work, mooncake_stream stream);
 int64_t mooncake_work_source(mooncake_handle work);
 
 // Called once, on any thread. It must not block or call this library.
@@ -232,9 +235,11 @@ mooncake_status mooncake_expert_size_hint(mooncake_expert_shape shape, int64_t r
 mooncake_status mooncake_expert_routes_length(mooncake_expert_shape shape, int64_t ranks,
                                               int64_t* length);
 mooncake_status mooncake_expert_open(mooncake_handle group, int64_t bytes, mooncake_handle* buffer);
-mooncake_status mooncake_expert_close(mooncake_handle buffer);
+mooncake_status mooncake_expert_stop(mooncake_handle buffer, int64_t grace_ms);
+mooncake_status mooncake_expert_shutdown(mooncake_handle buffer, int64_t grace_ms);
 mooncake_status mooncake_expert_start(mooncake_handle buffer, mooncake_expert_call* call);
 mooncake_status mooncake_expert_finish(mooncake_handle pending, mooncake_stream stream);
+void mooncake_expert_drop(mooncake_handle pending);
 mooncake_status mooncake_expert_error(mooncake_handle buffer);
 mooncake_status mooncake_expert_combine_buffer(mooncake_handle buffer, int32_t device,
                                                mooncake_expert_shape shape, uint64_t* address);

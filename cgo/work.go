@@ -83,6 +83,11 @@ func mooncake_work_join(handle C.mooncake_handle, stream C.mooncake_stream) C.mo
 	return statusOf(objectOf[work](handle).Join(caller, streamOf(stream)))
 }
 
+//export mooncake_work_follow
+func mooncake_work_follow(handle C.mooncake_handle, stream C.mooncake_stream) C.mooncake_status {
+	return statusOf(objectOf[work](handle).Follow(caller, streamOf(stream)))
+}
+
 //export mooncake_work_source
 func mooncake_work_source(handle C.mooncake_handle) C.int64_t {
 	return C.int64_t(objectOf[work](handle).Source())

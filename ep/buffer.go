@@ -48,7 +48,8 @@ type plane interface {
 }
 
 // NewBuffer returns once every rank of the group has called it. The buffer starts with the group's
-// timeout, fails on its own, and may outlive the group. It takes memory only as calls need it.
+// timeout, fails on its own, and may outlive the group, whose Abort still reaches it. It takes
+// memory only as calls need it.
 func NewBuffer(ctx context.Context, group *pg.Group, config Config) (*Buffer, error) {
 	// Ranks meet before the size is checked, so that one rank's wrong size strands no other.
 	team, err := group.Team().Fork(ctx, fmt.Sprintf("an expert buffer of %d bytes", config.Bytes))
@@ -146,13 +147,24 @@ func (b *Buffer) Err() error { return b.gpu.takeError() }
 // Peers that wait for this rank get a LostError. The buffer must still be closed.
 func (b *Buffer) Abort() { _ = b.team.Abandon(pg.ErrAborted) }
 
-// Close waits for the GPU calls that were enqueued, ends any host call that is running, and frees
-// the buffer. It does not wait for the peers to close, and fails none of the calls that this rank
-// has finished. Graphs that hold the buffer's calls must not be replayed afterwards.
-func (b *Buffer) Close() (err error) {
+// Stop is Shutdown without the freeing, for a process that is about to exit while other threads may
+// still use what NextCombineBuffer returned.
+func (b *Buffer) Stop(ctx context.Context) error {
+	err := b.gpu.drain(ctx)
+	_ = b.team.Abandon(pg.ErrClosed)
+	return err
+}
+
+// Close is Shutdown with no deadline but the buffer's timeout.
+func (b *Buffer) Close() error { return b.Shutdown(context.Background()) }
+
+// Shutdown waits for the GPU calls that were enqueued, ends any host call that is running, and frees
+// the buffer. If ctx ends first, it ends all. It does not wait for the peers to close, and fails
+// none of the calls that this rank has finished. Graphs that hold the buffer's calls must not be
+// replayed afterwards.
+func (b *Buffer) Shutdown(ctx context.Context) (err error) {
 	b.closing.Do(func() {
-		err = b.gpu.drain()
-		_ = b.team.Abandon(pg.ErrClosed)
+		err = b.Stop(ctx)
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		err = cmp.Or(err, b.gpu.close())

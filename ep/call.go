@@ -106,6 +106,8 @@ func (c *call) checkParts(parts ...part) error {
 		case view.Device() != c.device:
 			return fault.Argument("the device of %s is %s, but that of the handle is %s",
 				strings.Clone(p.name), tensor.DeviceName(view.Device()), tensor.DeviceName(c.device))
+		case view.Address() == 0:
+			return fault.Argument("the address of %s is 0", strings.Clone(p.name))
 		case view.Address()%uint64(p.dtype.Size()) != 0:
 			return fault.Argument("the address of %s is not aligned for %s", strings.Clone(p.name), p.dtype)
 		}

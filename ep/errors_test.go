@@ -1,6 +1,7 @@
 package ep_test
 
 import (
+	"context"
 	"testing"
 	"time"
 
@@ -35,6 +36,11 @@ func TestWrongDispatchStrandsNoPeer(t *testing.T) {
 		{"the shape of the counts must be [L]", func(_ *rank, d *ep.Dispatch) { d.Out.Counts = d.Out.Counts.Slice(0, 1) }},
 		{"the shape of the active ranks", func(r *rank, d *ep.Dispatch) { d.Active = r.Place(tensor.Of([]int32{1, 1})) }},
 		{"the device of x is cuda:5", func(_ *rank, d *ep.Dispatch) { d.X = tensor.OnGPU(5, 4096, d.X.Len(), d.X.DType()) }},
+		{"the address of x is 0", func(r *rank, d *ep.Dispatch) {
+			if d.X = tensor.OnHost(nil, d.X.Len(), d.X.DType()); r.Stream.Device != tensor.Host {
+				d.X = tensor.OnGPU(r.Stream.Device, 0, d.X.Len(), d.X.DType())
+			}
+		}},
 		{"a multiple of the 3 ranks", func(_ *rank, d *ep.Dispatch) { d.Out.Handle.Shape.Experts = 25 }},
 		{"top-k is at most 64", func(_ *rank, d *ep.Dispatch) { d.TopK = 65 }},
 	}
@@ -137,6 +143,38 @@ func TestLateRankTimesOutAndLeavesTheGroupUsable(t *testing.T) {
 			}
 			require.NoError(r.T, pg.Barrier(r.Ctx, r.Rank.World))
 		})
+	})
+}
+
+func TestAbortOfAFailedGroupEndsAWaitInItsBuffer(t *testing.T) {
+	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
+		onRanks(t, ranktest.Goroutines, 2, device, func(r *rank) {
+			l := fixedLayer(1, 2, small, 6, 4, true)
+			r.roundTrip(l)
+			d, _ := r.place(l)
+			r.Meet("ready")
+			if group := r.Rank.World; r.number == 0 {
+				require.Error(r.T, pg.Barrier(pg.WithTimeout(r.Ctx, time.Millisecond), group))
+				time.AfterFunc(100*time.Millisecond, group.Abort)
+				require.ErrorIs(r.T, r.outcome(r.buffer.Dispatch(r.Ctx, d)), pg.ErrAborted)
+			}
+			r.Meet("aborted")
+		})
+	})
+}
+
+func TestShutdownEndsAGPUCallWithItsContext(t *testing.T) {
+	ranktest.NeedGPU(t)
+	onRanks(t, ranktest.Processes, 2, 0, func(r *rank) {
+		l := fixedLayer(1, 2, small, 6, 4, true)
+		r.roundTrip(l)
+		if d, _ := r.place(l); r.number == 0 {
+			require.NoError(r.T, r.buffer.Dispatch(r.Ctx, d))
+			ctx, cancel := context.WithTimeout(r.Ctx, 100*time.Millisecond)
+			defer cancel()
+			require.ErrorIs(r.T, r.buffer.Shutdown(ctx), context.DeadlineExceeded)
+		}
+		r.Meet("shut down")
 	})
 }
 

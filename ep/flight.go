@@ -8,7 +8,6 @@ import (
 	"github.com/mooncake-go/mooncake/gpu"
 	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
-	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
 	"github.com/mooncake-go/mooncake/tensor"
 )
 
@@ -18,22 +17,13 @@ type Mode uint8
 const (
 	whole Mode = iota
 	// SendOnly sends now and receives in Finish. X may be overwritten in between; the other tensors
-	// must be left alone. A call must be finished before the second call after it is made, and ranks
-	// finish their calls in the same order.
+	// must be left alone. A call must be finished or dropped before the second call after it is made,
+	// and ranks finish their calls in the same order.
 	SendOnly
 	// Async runs a GPU call on a stream of the buffer's own, beside the later work of the call's
 	// stream, until Finish. Its tensors must be left alone until then. A host call runs at once.
 	Async
 )
-
-// Pending is a call that was started. The zero Pending has nothing to finish.
-type Pending struct {
-	buffer *Buffer
-	plane  plane
-	// number is 0 unless the call has yet to receive.
-	number uint64
-	launch *nvlink.Launch
-}
 
 // combineAreas is how many zero-copy areas take turns.
 const combineAreas = 2
@@ -42,6 +32,8 @@ const combineAreas = 2
 type flights struct {
 	sent  uint64
 	slots [layout.ExpertSlots]flight
+	// early holds the outcomes of the calls that were received ahead of their Finish.
+	early map[uint64]error
 	// area is the zero-copy area that was handed out last, for the shape lent.
 	area int
 	lent Shape
@@ -53,18 +45,33 @@ type flight struct {
 	call call
 	// unreceived is the call's number between its halves, and else 0.
 	unreceived uint64
+	// crowded says that the next call was refused for being one too many. The caller does not count
+	// that one, so the call after it may take this slot.
+	crowded bool
 }
 
 func (f *flights) state() *flights { return f }
 
-// next returns the slot of the next call.
-func (f *flights) next() (*flight, error) {
-	slot := &f.slots[(f.sent+1)%layout.ExpertSlots]
-	if slot.unreceived != 0 {
-		return nil, fault.Argument("at most %d calls can be in flight: first receive the call before the last "+
-			"(call its hook, or Finish)", layout.ExpertSlots)
+func (f *flights) slotOf(number uint64) *flight { return &f.slots[number%layout.ExpertSlots] }
+
+// nextSlot returns the slot of the next call, and an error if that call is one too many. Even its
+// refusal needs the slot, so the call that has it is received ahead of its Finish.
+func nextSlot(ctx context.Context, p plane) (slot *flight, tooMany error) {
+	f := p.state()
+	if slot = f.slotOf(f.sent + 1); slot.unreceived == 0 {
+		return slot, nil
 	}
-	return slot, nil
+	if !slot.crowded {
+		tooMany = fault.Argument("at most %d calls can be in flight: first receive the call before the last "+
+			"(call its hook, or Finish)", layout.ExpertSlots)
+		f.slotOf(f.sent).crowded = true
+	}
+	if f.early == nil {
+		f.early = map[uint64]error{}
+	}
+	f.early[slot.unreceived] = p.run(ctx, &slot.call, slot.unreceived, halves{receives: true})
+	*slot = flight{}
+	return slot, tooMany
 }
 
 func (b *Buffer) start(ctx context.Context, made call, mode Mode) (Pending, error) {
@@ -78,11 +85,11 @@ func (b *Buffer) start(ctx context.Context, made call, mode Mode) (Pending, erro
 		p = b.last
 	}
 	f := p.state()
-	slot, err := f.next()
-	if err != nil {
-		return Pending{}, err
+	slot, err := nextSlot(ctx, p)
+	if err = cmp.Or(err, b.team.Err()); err != nil {
+		return Pending{}, b.refuse(ctx, p, made.Stream, err)
 	}
-	slot.call = made
+	*slot = flight{call: made}
 	c := &slot.call
 	if err := b.admit(ctx, p, c); err != nil {
 		return Pending{}, b.refuse(ctx, p, c.Stream, err)
@@ -98,7 +105,7 @@ func (b *Buffer) start(ctx context.Context, made call, mode Mode) (Pending, erro
 	b.last = p
 	f.sent++
 	f.areaUsed = f.areaUsed || c.zeroCopy()
-	pending := Pending{buffer: b, plane: p}
+	pending := Pending{buffer: b, plane: p, device: c.device}
 	if mode == Async {
 		pending.launch, err = b.gpu.fork(ctx, c, f.sent)
 	} else {
@@ -128,13 +135,17 @@ func (b *Buffer) admit(ctx context.Context, p plane, c *call) error {
 }
 
 func (b *Buffer) refuse(ctx context.Context, p plane, stream gpu.Stream, reason error) error {
-	f := p.state()
-	slot, err := f.next()
-	if err != nil || b.team.Err() != nil {
+	if b.team.Err() != nil {
 		return reason
 	}
+	f := p.state()
+	slot, _ := nextSlot(ctx, p)
+	err := b.team.Err()
 	slot.call = call{Options: Options{Stream: stream}, device: stream.Device, reason: reason}
-	if err = p.admit(ctx, &slot.call); err == nil {
+	if err == nil {
+		err = p.admit(ctx, &slot.call)
+	}
+	if err == nil {
 		f.sent++
 		err = p.run(ctx, &slot.call, f.sent, halves{sends: true, receives: true})
 	}
@@ -142,38 +153,4 @@ func (b *Buffer) refuse(ctx context.Context, p plane, stream gpu.Stream, reason 
 		return errors.Join(reason, err)
 	}
 	return reason
-}
-
-// Finish receives a call that has only sent, on the stream or, for a host call, before it returns.
-// For an Async call it holds back the stream's later work until the call has finished. It returns
-// any error that is known by then. It can be captured, and may be repeated.
-func (p Pending) Finish(ctx context.Context, stream gpu.Stream) error {
-	b := p.buffer
-	if b == nil {
-		return nil
-	}
-	if p.launch != nil {
-		return cmp.Or(join(ctx, p.launch, stream), b.Err())
-	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	slot := &p.plane.state().slots[p.number%layout.ExpertSlots]
-	if p.number == 0 || slot.unreceived != p.number {
-		return nil
-	}
-	c := &slot.call
-	if c.device != tensor.Host && stream.Device != c.device {
-		return fault.Argument("the call is on device %s, but the stream is on %s",
-			tensor.DeviceName(c.device), tensor.DeviceName(stream.Device))
-	}
-	c.Stream = stream
-	err := b.team.Err()
-	if err == nil {
-		err = p.plane.run(ctx, c, p.number, halves{receives: true})
-	}
-	if err == nil && c.device != tensor.Host {
-		err = b.Err()
-	}
-	*slot = flight{}
-	return err
 }

@@ -119,16 +119,20 @@ func (g *gpuPlane) takeError() error {
 		return unknownExpert(subject, int64(words[2]), int(words[3]))
 	case layout.ReportOtherExpert:
 		return otherExpert(subject, int64(words[2]), int64(words[3]))
+	case layout.ReportOverwritten:
+		return fault.Argument("a call was overwritten before it was received: at most %d calls can be in flight, "+
+			"and those in replayed graphs count", layout.ExpertSlots)
 	default:
 		return otherHandle(subject, int(words[2]))
 	}
 }
 
-func (g *gpuPlane) drain() error {
-	if g.plane.Load() == nil {
+func (g *gpuPlane) drain(ctx context.Context) error {
+	plane := g.plane.Load()
+	if plane == nil {
 		return nil
 	}
-	return task.Poll(context.Background(), g.plane.Load().Order.Last().Done)
+	return task.Poll(ctx, plane.Order.Last().Done)
 }
 
 // close follows the team's end, which has stopped every kernel's wait.

@@ -40,6 +40,11 @@ func (g *gpuPlane) run(ctx context.Context, c *call, number uint64, h halves) er
 	return nil
 }
 
+// follow holds back a stream's later work until the calls so far have finished.
+func (g *gpuPlane) follow(stream gpu.Stream) error {
+	return g.plane.Load().Order.Append(cuda.Stream{Device: g.side().Device, Handle: stream.Handle}, func() error { return nil })
+}
+
 func (g *gpuPlane) arguments(c *call, number uint64, h halves) layout.ExpertArgs {
 	window, s, handle := g.plane.Load(), c.shape(), &c.received.Handle
 	routes := handle.Routes.Address()
@@ -51,7 +56,7 @@ func (g *gpuPlane) arguments(c *call, number uint64, h halves) layout.ExpertArgs
 		Signature: c.signature(), Shape: s.signature(), SlotBytes: uint64(g.slotBytes()), LimitNanos: uint64(max(c.Timeout, 0)),
 		Rank: int32(g.team.Rank()), Size: int32(g.team.Size()), Tokens: int32(c.tokens), TopK: int32(c.topK),
 		Hidden: int32(s.Hidden), Experts: int32(s.Experts), MaxTokens: int32(s.MaxTokens),
-		Later: int32(g.sent - number), Sends: h.sends, Receives: h.receives,
+		Ticket: number, Sends: h.sends, Receives: h.receives,
 	}
 }
 

@@ -84,20 +84,30 @@ struct Pieces {
   }
 };
 
+// Returns whether the launch's own call is the one in the slot of that number.
+__device__ __forceinline__ bool has_slot(const ExpertArgs& args, uint64_t call) {
+  return args.window->tickets[call % kExpertSlots] == args.ticket;
+}
+
 // Fills `turn`, and before a send waits until the slot is free. Returns false if the link is
-// broken.
+// broken, or if the call to receive is gone.
 __device__ __forceinline__ bool begin_turn(const ExpertArgs& args) {
   bool ready = true;
   int others = 0;
 #pragma unroll 1
   for (int rank = threadIdx.x; rank < args.size; rank += kExpertThreads) {
     for (int slot = 0; slot < kExpertSlots; ++slot) prefetch_l2(&args.window->signals[slot][rank]);
-    const uint64_t call = args.window->calls + (args.sends ? 1 : -args.later);
+    const uint64_t last = args.window->calls;
+    const uint64_t call = args.sends ? last + 1 : has_slot(args, last) ? last : last - 1;
     const uint64_t stamp = args.link->attempt << kAttemptShift | call;
     const int slot = call % kExpertSlots;
     uint8_t* window = args.link->windows[rank];
     bool active = !args.active || ((args.active[rank] != 0) & (args.active[args.rank] != 0));
     ready &= !load_relaxed(&args.link->broken);
+    if (ready && !args.sends && !has_slot(args, call)) {
+      if (args.signature && blockIdx.x == 0 && rank == 0) report(args.link, {kReportOverwritten});
+      ready = false;
+    }
     const bool was_active[] = {!args.window->left_out[0][rank], !args.window->left_out[1][rank]};
     const bool used_slot = slot ? was_active[1] : was_active[0];
     // A refusal has no mask that it can trust, and so keeps that of the call before it.
@@ -124,7 +134,10 @@ __device__ __forceinline__ void count_call(const ExpertArgs& args) {
 #pragma unroll 1
   for (int rank = threadIdx.x; rank < args.size; rank += kWarp)
     args.window->left_out[turn.slot][rank] = !turn.active[rank];
-  if (threadIdx.x == 0) args.window->calls = turn.call;
+  if (threadIdx.x == 0) {
+    args.window->tickets[turn.slot] = args.ticket;
+    args.window->calls = turn.call;
+  }
 }
 
 // Ends the block's send. The last block stamps the call at every active rank, this one included.
@@ -188,7 +201,7 @@ __device__ __forceinline__ bool release_slot(const ExpertArgs& args) {
   return true;
 }
 
-// Ends a call that this rank has refused, without waiting for its peers.
+// Ends a call that this rank has refused or dropped, without waiting for its peers.
 __device__ __forceinline__ void leave_turn(const ExpertArgs& args) {
   if (release_slot(args)) raise_flag(args, &Signal::held);
 }

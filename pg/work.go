@@ -60,8 +60,14 @@ func (w *Work) Wait(ctx context.Context) error { return w.progress.Wait(ctx) }
 func (w *Work) Test() (finished bool, err error) { return w.progress.Test() }
 
 // Notify calls listener once the work has finished, perhaps before Notify returns and on any
-// goroutine. It must not block or call the group.
-func (w *Work) Notify(listener func(error)) { w.progress.Notify(listener) }
+// goroutine. It must not block or call the group. It counts as a wait, so that a send or receive
+// fails once the group's timeout has passed from now.
+func (w *Work) Notify(listener func(error)) {
+	if request, ok := w.progress.(*p2p.Request); ok {
+		request.StartTimeout()
+	}
+	w.progress.Notify(listener)
+}
 
 // Join holds back a stream's later work until GPU work has finished, without blocking the caller,
 // and returns any error that is known by now. It can be captured. For host work it is Wait.
@@ -70,14 +76,24 @@ func (w *Work) Join(ctx context.Context, stream gpu.Stream) error {
 	if !ok || l.launch == nil {
 		return w.Wait(ctx)
 	}
+	if err := w.Follow(ctx, stream); err != nil {
+		return err
+	}
+	return l.findError()
+}
+
+// Follow is a Join that leaves the errors of kernels for a later call to return. For host work it
+// does nothing.
+func (w *Work) Follow(ctx context.Context, stream gpu.Stream) error {
+	l, ok := w.progress.(*launched)
+	if !ok || l.launch == nil {
+		return nil
+	}
 	device, err := cuda.Open(stream.Device)
 	if err != nil {
 		return err
 	}
-	if err := l.launch.Join(ctx, cuda.Stream{Device: device, Handle: stream.Handle}); err != nil {
-		return err
-	}
-	return l.findError()
+	return l.launch.Join(ctx, cuda.Stream{Device: device, Handle: stream.Handle})
 }
 
 // Source returns the rank that a finished receive took its data from. For other work it is AnySource.

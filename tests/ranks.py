@@ -19,6 +19,7 @@ import multiprocessing.connection
 import os
 import pathlib
 import signal
+import socket
 import tempfile
 import time
 import traceback
@@ -66,6 +67,11 @@ class Rank:
 
     def die(self):
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def wait_until(condition, what, timeout_s=60):

@@ -88,13 +88,23 @@ def test_wrong_arguments_fail_the_peer_too(me, what):
     assert x.tolist() == [1] * 6
 
 
+@pytest.mark.parametrize("async_op", [False, True])
 @on_ranks(2)
-def test_one_wrong_tensor_keeps_a_coalesced_call_in_step(me):
-    tensors = [torch.ones(2, 2, device=me.device) for _ in range(3)]
+def test_one_wrong_tensor_keeps_a_coalesced_call_in_step(me, async_op):
+    tensors = [torch.ones(2, 2, device=me.device) for _ in range(5)]
+    tensors[1], tensors[2], tensors[4] = tensors[1].t(), tensors[2].t(), tensors[4].t()
     if me.rank == 0:
-        tensors[1] = tensors[1][0].expand(2, 2)
+        tensors[2] = tensors[2][0].expand(2, 2)
+
+    def call():
+        options = dist.distributed_c10d.AllreduceCoalescedOptions()
+        options.asyncOp = async_op
+        if work := dist.group.WORLD.allreduce_coalesced(tensors, options):
+            work.wait()
+
     kind = ValueError if me.rank == 0 else dist.DistBackendError
-    assert_fails(me, lambda: dist.all_reduce_coalesced(tensors), kind, "share memory|rank 0 refused")
+    assert_fails(me, call, kind, "share memory|rank 0 refused")
+    assert [tensor.unique().tolist() for tensor in tensors] == [[2], [2], [1], [2], [2]]
 
 
 @on_ranks(gpu=[2])

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 
 from go_programs import REPOSITORY, go_program
+from ranks import free_port
 
 from mooncake import _build
 
@@ -15,11 +15,6 @@ EXAMPLES = REPOSITORY / "examples"
 # Go programs use the package's kernels.
 ENVIRONMENT = os.environ | {"MOONCAKE_KERNEL_DIR": str(_build.native_dir() / "kernels")}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
 
 
 def output_of(command, environments=({},)):
@@ -43,7 +38,7 @@ def output_of(command, environments=({},)):
 
 
 def torchrun(ranks, *command):
-    return output_of([*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", str(ranks), *command])
+    return output_of([*TORCHRUN, "--master-port", str(free_port()), "--nproc-per-node", str(ranks), *command])
 
 
 def test_qwen3_moe(device):
@@ -72,6 +67,6 @@ def test_go_under_torchrun(device):
 
 
 def test_go_with_its_own_store(device):
-    job = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    job = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     output = output_of(go_command(device), [job | {"RANK": str(rank)} for rank in range(3)])
     assert_go_ranks_finished(output, 3, device)

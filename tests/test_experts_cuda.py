@@ -80,3 +80,41 @@ def test_another_stream_finishes_the_call(me, with_hook):
     with torch.cuda.stream(torch.cuda.Stream()):
         (hook or event.current_stream_wait)()
         layer.check_dispatch(rows, counts, handle)
+
+
+def captured_dispatch(layer, buffer):
+    layer.run(buffer)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        *received, _, hook = layer.dispatch(buffer, return_recv_hook=True)
+        hook()
+    return graph, received
+
+
+@on_ranks(gpu=[1, 2])
+def test_a_replay_between_a_send_and_its_hook(me):
+    static, eager = Layer(me), Layer(me, 1)
+    buffer = static.buffer()
+    graph, replayed = captured_dispatch(static, buffer)
+    for _ in range(2):
+        *received, _, hook = eager.dispatch(buffer, return_recv_hook=True)
+        graph.replay()
+        hook()
+        eager.check_dispatch(*received)
+        static.check_dispatch(*replayed)
+
+
+@on_ranks(gpu=[1])
+def test_two_replays_between_a_send_and_its_hook_are_an_error(me):
+    layer = Layer(me)
+    buffer = layer.buffer()
+    graph, _ = captured_dispatch(layer, buffer)
+    _, counts, _, event, hook = layer.dispatch(buffer, return_recv_hook=True)
+    graph.replay()
+    graph.replay()
+    with pytest.raises(ValueError, match="overwritten before it was received"):
+        hook()
+        torch.cuda.synchronize()
+        event.current_stream_wait()
+    assert not counts.any()
+    layer.run(buffer)

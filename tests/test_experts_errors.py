@@ -1,8 +1,11 @@
 """Wrong calls name their cause and strand no peer. A lost peer is an error, not a hang."""
 
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from experts import Layer
 from ranks import on_ranks, run_ranks
 
@@ -33,6 +36,7 @@ def wrong_dispatches(layer):
     yield "num_experts must be an int, not str", {"num_experts": "6"}
     yield "x must be a tensor, not NoneType", {"x": None}
     yield "device meta", {"x": x.to("meta")}
+    yield "wrapper with no memory", {"x": functional.AsyncCollectiveTensor(x)}
     yield "layout Sparse", {"x": x.to_sparse()}
     yield "expert id 6, which is out of range", {"topk_idx": torch.full_like(ids, 6)}
     if x.is_cuda:
@@ -74,6 +78,55 @@ def test_a_wrong_call_on_one_rank_fails_on_all(me):
     for message, wrong in wrong_combines(layer, rows, handle):
         fails_on_both(me, message, lambda **changes: layer.combine(buffer, rows, handle, **changes), wrong)
     layer.run(buffer)
+
+
+@on_ranks(2, 3)
+def test_a_third_call_in_flight_on_one_rank_fails_on_all(me):
+    layers = [Layer(me, seed) for seed in range(2)]
+    buffer = layers[0].buffer()
+    sent = [layer.dispatch(buffer, return_recv_hook=True) for layer in layers]
+    if me.rank != 1:
+        sent[0][-1]()
+    fails_on_both(me, "2 calls can be in flight", lambda: layers[0].dispatch(buffer), {})
+    for layer, (rows, counts, handle, _, hook) in zip(layers, sent, strict=True):
+        hook()
+        layer.check_dispatch(rows, counts, handle)
+    layers[0].run(buffer)
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_dropped_hook_leaves_the_buffer_usable(me, everywhere):
+    layer = Layer(me)
+    buffer = layer.buffer()
+    keeps = me.rank != 1 and not everywhere
+    for _ in range(3):
+        *received, event, hook = layer.dispatch(buffer, return_recv_hook=True)
+        if keeps:
+            hook()
+            layer.check_dispatch(*received)
+        del event, hook
+    rows, _, handle, _, _ = layer.dispatch(buffer)
+    sums, event, hook = layer.combine(buffer, layer.apply_experts(rows), handle, return_recv_hook=True)
+    if keeps:
+        hook()
+        layer.check_combine(sums)
+    del event, hook
+    layer.run(buffer)
+
+
+@on_ranks(2)
+def test_aborting_the_group_ends_a_wait(me):
+    group, layer = dist.new_group(), Layer(me)
+    buffer = layer.buffer(group)
+    layer.run(buffer)
+    dist.barrier()
+    if me.rank == 0:
+        threading.Timer(0.2, group.abort).start()
+        with pytest.raises(dist.DistBackendError, match="was aborted"):
+            settled(me, layer.dispatch(buffer)[-2])
+    dist.barrier()
+    dist.destroy_process_group(group)
 
 
 @on_ranks(2)

@@ -149,12 +149,13 @@ def test_a_barrier_holds_back_every_rank(me):
         assert arrived.exists()
 
 
-@on_ranks(2, gpu=[])
-def test_functional_collectives_under_torch_compile(me):
-    @torch.compile(backend="aot_eager", fullgraph=True)
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@on_ranks(2)
+def test_functional_collectives_under_torch_compile(me, compiler):
+    @torch.compile(backend=compiler, fullgraph=True)
     def step(x):
         return functional.all_gather_tensor(
             functional.all_reduce(x + 1, "sum", dist.group.WORLD), 0, dist.group.WORLD
         )
 
-    assert step(torch.tensor([float(me.rank)])).tolist() == [3, 3]
+    assert step(torch.tensor([float(me.rank)], device=me.device)).tolist() == [3, 3]

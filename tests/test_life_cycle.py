@@ -117,6 +117,11 @@ def test_fork_before_and_after_init_and_exit_with_work_pending(tmp_path):
     assert "Traceback" not in errors
 
 
+@pytest.mark.parametrize("peer", ["busy", "paused"])
+def test_exit_while_a_daemon_thread_dispatches(tmp_path, device, peer):
+    run_program(sys.executable, PROGRAMS / "exit_in_dispatch.py", tmp_path / "store", device, peer)
+
+
 def test_ranks_with_tiny_separate_shm_a_loopback_hostname_and_only_ipv6():
     namespaces = ["unshare", "--map-root-user", "--net", "--uts", "--mount"]
     if subprocess.run(["sh", "-c", f"{' '.join(namespaces)} ip link set lo up"]).returncode != 0:

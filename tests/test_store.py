@@ -15,6 +15,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 from go_programs import go_program
+from ranks import free_port
 
 HOST = "127.0.0.1"
 TIMEOUT = timedelta(seconds=20)
@@ -207,7 +208,7 @@ def test_check_count_list_and_delete(stores):
 def test_wait_times_out_and_then_succeeds(stores, background):
     store, peer = stores
     peer.set("a", b"1")
-    with pytest.raises(dist.DistStoreError, match="timeout|deadline"):
+    with pytest.raises(dist.DistStoreError, match=r"timeout|deadline"):
         store.wait(["a", "b"], BRIEFLY)
     values = background(store.multi_get, ["a", "b"])
     peer.set("b", b"2")
@@ -237,7 +238,7 @@ def test_queues(stores, background):
 @pytest.mark.skipif(not hasattr(dist.TCPStore, "barrier"), reason="this PyTorch has no store barrier")
 def test_barrier(stores, background):
     store, peer = stores
-    with pytest.raises(dist.DistStoreError, match="timeout|deadline"):
+    with pytest.raises(dist.DistStoreError, match=r"timeout|deadline"):
         store.barrier("alone", 2, BRIEFLY)
     arrival = background(store.barrier, "both", 2)
     peer.barrier("both", 2)
@@ -258,11 +259,6 @@ def wait_for_listener(port):
             return
         time.sleep(0.01)
     pytest.fail(f"nothing listens on port {port}")
-
-
-def free_port():
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def test_torch_rank_zero_counts_a_go_rank():

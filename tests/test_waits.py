@@ -81,6 +81,18 @@ def test_a_call_may_have_a_longer_timeout_than_its_group(me):
     dist.destroy_process_group(group)
 
 
+@on_ranks(2, gpu=[])
+@pytest.mark.parametrize("start", ["isend", "irecv"])
+def test_the_future_of_a_transfer_times_out(me, start):
+    group = dist.new_group()
+    group.set_timeout(BRIEFLY)
+    if me.rank == 0:
+        with pytest.raises(RuntimeError, match="timed out after 200ms waiting for rank 1"):
+            getattr(dist, start)(torch.ones(1), 1, group).get_future().wait()
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
 def init_alone(me):
     me.size = 2
     with pytest.raises(dist.DistBackendError, match="timed out after 200ms waiting for rank 1"):

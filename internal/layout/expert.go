@@ -23,6 +23,7 @@ const (
 	ReportUnknownExpert
 	ReportOtherExpert
 	ReportOtherHandle
+	ReportOverwritten
 )
 
 // Route says where one of a token's choices went.
@@ -79,7 +80,9 @@ type ExpertWindow struct {
 	BlocksSent, BlocksEnded uint32
 	// Faulted is the last call for which a wrong id was reported.
 	Faulted uint64
-	_       [104]byte
+	// Tickets holds the ExpertArgs.Ticket of the call in each slot.
+	Tickets [ExpertSlots]uint64
+	_       [88]byte
 	// LeftOut is the mask that the call in each slot was sent with, inverted.
 	LeftOut [ExpertSlots][MaxRanks]bool
 	Signals [ExpertSlots][MaxRanks]Signal
@@ -101,12 +104,13 @@ type ExpertArgs struct {
 	// Signature is 0 for a call that was refused, which has no tensors.
 	Signature, Shape      uint64
 	SlotBytes, LimitNanos uint64
+	// Ticket is the host's number for the call, by which its second half finds the slot of its first.
+	// The window's number differs, since that also counts the replays of graphs.
+	Ticket uint64
 
 	Rank, Size                               int32
 	Tokens, TopK, Hidden, Experts, MaxTokens int32
-	// Later is how many calls were sent after this one, in a launch that only receives.
-	Later           int32
-	Sends, Receives bool
+	Sends, Receives                          bool
 }
 
 // DispatchArgs is one launch of the dispatch kernel.
@@ -137,7 +141,7 @@ var Experts = Section{
 		{"TableBytes", TableBytes}, {"ReturnRankBits", ReturnRankBits}, {"AttemptShift", AttemptShift},
 		{"ReportExpertCallsDiffer", ReportExpertCallsDiffer}, {"ReportDispatchesDiffer", ReportDispatchesDiffer},
 		{"ReportUnknownExpert", ReportUnknownExpert}, {"ReportOtherExpert", ReportOtherExpert},
-		{"ReportOtherHandle", ReportOtherHandle},
+		{"ReportOtherHandle", ReportOtherHandle}, {"ReportOverwritten", ReportOverwritten},
 	},
 	Structs: []any{
 		(*Route)(nil), (*Return)(nil), (*Receipt)(nil), (*Signal)(nil), (*ExpertWindow)(nil),

@@ -140,6 +140,23 @@ func (r *Request) park(ctx context.Context, began time.Time, giveUp func() error
 	return err
 }
 
+// StartTimeout cancels the request once the team's timeout has passed, with nobody in Wait.
+func (r *Request) StartTimeout() {
+	began := time.Now()
+	// It naps, since the timeout may be changed meanwhile.
+	var check func()
+	check = func() {
+		switch waited, timeout := time.Since(began), r.host.team.Timeout(); {
+		case r.finished():
+		case waited > timeout:
+			r.timeOut(timeout)
+		default:
+			time.AfterFunc(task.Nap(waited), check)
+		}
+	}
+	check()
+}
+
 func (r *Request) timeOut(after time.Duration) {
 	r.host.mu.Lock()
 	defer r.host.mu.Unlock()

@@ -175,6 +175,7 @@ class Backend : public Launcher {
     return Run({"barrier", OpType::BARRIER}, options, /*on_gpu=*/false, [&](Batch& batch) {
       const auto no_arguments = [](mooncake_call&) {};
       if (on_gpu()) {
+        DeliverCopies();
         AwaitCurrentStream();
         batch.Add(MOONCAKE_SYNCHRONIZE, no_arguments);
       }

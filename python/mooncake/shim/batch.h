@@ -2,14 +2,14 @@
 #pragma once
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/native/SparseTensorUtils.h>
 #include <c10/util/SmallVector.h>
 
 #include <chrono>
 #include <forward_list>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
-#include "runtime.h"
-#include "tensors.h"
+#include "order.h"
 
 namespace mooncake {
 
@@ -17,7 +17,9 @@ enum Access { kRead = 1, kWritten = 2, kUpdated = kRead | kWritten };
 
 class Batch {
  public:
-  Batch(bool on_gpu, std::chrono::milliseconds timeout) : on_gpu_(on_gpu), timeout_(timeout) {}
+  // The order is null for a send or receive. Only a started batch outlives its caller's tensors.
+  Batch(bool on_gpu, bool started, std::chrono::milliseconds timeout, Order* order)
+      : on_gpu_(on_gpu), started_(started), timeout_(timeout), order_(order) {}
 
   // Adds a call, whose arguments describe fills in. If that throws, a refusal takes the call's
   // place, so that peers do not wait for it.
@@ -41,7 +43,7 @@ class Batch {
   }
 
   mooncake_side Output(at::TensorList tensors, Access access = kWritten) {
-    results_.append(tensors.begin(), tensors.end());
+    if (started_) results_.append(tensors.begin(), tensors.end());
     return Side(tensors, access);
   }
 
@@ -71,10 +73,12 @@ class Batch {
   void Sparse(mooncake_call& call, const at::Tensor& tensor) {
     TORCH_CHECK_VALUE(call.op == MOONCAKE_SUM, "sparse all_reduce supports only ReduceOp.SUM");
     at::AutoDispatchBelowADInplaceOrView untracked;
+    order_->DeliverInto(tensor, /*copied=*/true);
     call.kind = MOONCAKE_ALL_REDUCE_SPARSE;
     call.input = Side({tensor._indices().t(), tensor._values()}, kRead);
     call.sparse = {Numbers(tensor.sizes()), tensor.sparse_dim(), tensor._nnz()};
     results_.push_back(tensor);
+    outputs_.push_back(Span::Of(tensor, /*copied=*/true));
     sparse_.emplace_back(calls_.size() - 1, tensor);
   }
 
@@ -90,12 +94,14 @@ class Batch {
             views_.data(), numbers_.data()};
   }
 
-  // Writes the results that Go did not write in place. On the host that is right only after
-  // success. On a GPU a failed call leaves the copies with the values that the tensors had.
-  void CopyBack() {
-    for (const auto& [tensor, copy] : copies_) CopyValues(tensor, copy);
+  // Writes the results that Go did not write in place. On the host only the calls that succeeded
+  // have any. On a GPU a failed call leaves the copies with the values that the tensors had.
+  void CopyBack(bool all_succeeded) {
+    for (const auto& [call, tensor, copy] : copies_) {
+      if (on_gpu_ || all_succeeded || calls_[call].succeeded) CopyValues(tensor, copy);
+    }
     for (const auto& [call, tensor] : sparse_) {
-      if (tensor.is_cpu() && !on_gpu_) CopySparse(tensor, calls_[call].sparse);
+      if (!on_gpu_ && calls_[call].succeeded) CopySparse(tensor, calls_[call].sparse);
     }
   }
 
@@ -114,6 +120,7 @@ class Batch {
 
   bool on_gpu() const { return on_gpu_; }
   bool has_copies() const { return !copies_.empty() || !sparse_.empty(); }
+  const Spans& outputs() const { return outputs_; }
   const std::optional<c10::Stream>& stream() const { return stream_; }
   const std::exception_ptr& refusal() const { return refusal_; }
   std::vector<at::Tensor> results() const { return {results_.begin(), results_.end()}; }
@@ -127,14 +134,17 @@ class Batch {
   mooncake_view View(const at::Tensor& tensor, Access access) {
     if (on_gpu_ && !stream_ && tensor.is_cuda()) stream_ = Cuda().getStream(tensor.device());
     CheckDense(tensor);
-    held_.push_back(tensor);
-    if (IsFlat(tensor)) return ViewOf(tensor, access & kWritten);
+    const bool flat = IsFlat(tensor);
+    if (order_) order_->DeliverInto(tensor, !flat);
+    if (started_) held_.push_back(tensor);
+    if (started_ && (access & kWritten)) outputs_.push_back(Span::Of(tensor, !flat));
+    if (flat) return ViewOf(tensor, access & kWritten);
     TORCH_CHECK_VALUE(access == kRead || at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
                       "an output's elements share memory (shape ", tensor.sizes(), ", strides ",
                       tensor.strides(), "): clone an expanded tensor first");
     const at::Tensor copy = at::empty(tensor.sizes(), tensor.options());
     if (on_gpu_ || (access & kRead)) CopyValues(copy, tensor);
-    if (access & kWritten) copies_.emplace_back(tensor, copy);
+    if (access & kWritten) copies_.emplace_back(calls_.size() - 1, tensor, copy);
     held_.push_back(copy);
     return ViewOf(copy, true);
   }
@@ -147,20 +157,23 @@ class Batch {
         at::from_blob(sum.sum_indices, {sum.count, sum.dims}, free, at::TensorOptions(at::kLong));
     const at::Tensor values =
         at::from_blob(sum.sum_values, shape, free, at::TensorOptions(tensor.scalar_type()));
-    tensor.copy_(at::_sparse_coo_tensor_unsafe(indices.t().contiguous(), values, tensor.sizes(),
-                                               tensor.options(), /*is_coalesced=*/true));
+    at::SparseTensorImpl* const target = at::sparse::get_sparse_impl(tensor);
+    target->set_indices_and_values_unsafe(indices.t().contiguous(), values);
+    target->set_coalesced(true);
   }
 
-  bool on_gpu_;
+  bool on_gpu_, started_;
   std::chrono::milliseconds timeout_;
+  Order* order_;
   std::optional<c10::Stream> stream_;
   c10::SmallVector<mooncake_call, 2> calls_;
   c10::SmallVector<mooncake_view, 16> views_;
   c10::SmallVector<int64_t, 16> numbers_;
   c10::SmallVector<at::Tensor, 16> held_;
   c10::SmallVector<at::Tensor, 8> results_;
-  // Each output that is not flat, with the flat tensor that Go writes in its place.
-  std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
+  Spans outputs_;
+  // Each output that is not flat, after its call's number and before the tensor that Go writes.
+  std::vector<std::tuple<size_t, at::Tensor, at::Tensor>> copies_;
   // Each sparse tensor, with the number of its call.
   std::vector<std::pair<size_t, at::Tensor>> sparse_;
   std::forward_list<std::string> reasons_;

@@ -34,7 +34,11 @@ class ExpertBuffer {
       own = dynamic_cast<Backend*>(group->getDefaultBackend().get());
     }
     if (!own) twin_ = OpenTwin(*group);
-    Check(mooncake_expert_open(own ? own->handle() : twin_->handle(), bytes, buffer_->target()));
+    // The exit frees nothing, since a daemon thread may still be writing a zero-copy tensor.
+    buffer_ = Resident::Make(
+        mooncake_expert_shutdown, mooncake_expert_stop, [&](mooncake_handle* opened) {
+          return mooncake_expert_open(own ? own->handle() : twin_->handle(), bytes, opened);
+        });
   }
 
   py::tuple Dispatch(py::handle x, py::handle ids, py::handle active, py::handle max_tokens,
@@ -111,14 +115,6 @@ class ExpertBuffer {
   static constexpr int64_t kChannelsPerScale = 128;
   using UserHandle = std::tuple<at::Tensor, at::Tensor, int64_t, int64_t, int64_t>;
 
-  static void Close(Handle* buffer) {
-    if (*buffer && !forked) {
-      WithoutGil released;
-      ErrorOf(mooncake_expert_close(*buffer));
-    }
-    delete buffer;
-  }
-
   static UserHandle HandleArgument(py::handle handle) {
     UserHandle parts = Argument<UserHandle>(handle, "handle", "the tuple that dispatch returned");
     for (const at::Tensor& tensor : {std::get<0>(parts), std::get<1>(parts)}) {
@@ -175,7 +171,7 @@ class ExpertBuffer {
   const int64_t ranks_;
   std::shared_ptr<Group> twin_;
   // Calls and zero-copy tensors share it, and the last of them closes it.
-  const std::shared_ptr<Handle> buffer_{new Handle, Close};
+  std::shared_ptr<const Resident> buffer_;
   const std::shared_ptr<HostPool> pool_ = std::make_shared<HostPool>();
 
   // The GIL guards these.

@@ -5,7 +5,7 @@
 #include <c10/core/Event.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "runtime.h"
+#include "resident.h"
 #include "tensors.h"
 
 namespace mooncake {
@@ -34,7 +34,7 @@ inline bool UsableInPlace(const at::Tensor& tensor) {
 class ExpertCall {
  public:
   // The buffer is kept open for as long as the call lives.
-  ExpertCall(std::shared_ptr<const Handle> buffer, at::Device device)
+  ExpertCall(std::shared_ptr<const Resident> buffer, at::Device device)
       : buffer_(std::move(buffer)), device_(device) {
     if (device.is_cuda()) stream_ = Cuda().getStream(device);
     for (mooncake_tensor* tensor : {&call.x, &call.ids, &call.weights, &call.active, &call.out}) {
@@ -46,8 +46,12 @@ class ExpertCall {
 
   // The allocator may reuse the tensors once their stream follows the call.
   ~ExpertCall() {
-    if (call.mode != MOONCAKE_ASYNC || !pending_ || held_.empty() || forked || exiting) return;
+    if (!pending_ || held_.empty() || forked || exiting) return;
     WithoutGil released;
+    if (call.mode == MOONCAKE_SEND_ONLY) {
+      DropHook();
+      return;
+    }
     const mooncake_status status = mooncake_expert_finish(pending_, call.stream);
     if (status.code != MOONCAKE_OK) TORCH_WARN("an event was dropped: ", status.message);
     free(status.message);
@@ -140,6 +144,12 @@ class ExpertCall {
     return described;
   }
 
+  void DropHook() {
+    if (!in_signal_handler) return mooncake_expert_drop(pending_);
+    // The interrupted call may hold the buffer. A later call will receive into these tensors.
+    new auto(std::move(held_));
+  }
+
   void Finish() {
     const MaybeStream current = CurrentStream();
     std::exception_ptr error;
@@ -166,7 +176,7 @@ class ExpertCall {
     held_.clear();
   }
 
-  const std::shared_ptr<const Handle> buffer_;
+  const std::shared_ptr<const Resident> buffer_;
   const at::Device device_;
   MaybeStream stream_;
   Handle pending_;

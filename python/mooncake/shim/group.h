@@ -1,23 +1,13 @@
 // The lives of Go's nodes and groups.
 #pragma once
 
-#include <algorithm>
-#include <chrono>
 #include <memory>
-#include <mutex>
 #include <torch/csrc/distributed/c10d/Store.hpp>
-#include <unordered_map>
 #include <vector>
 
-#include "completer.h"
-#include "runtime.h"
+#include "resident.h"
 
 namespace mooncake {
-
-using std::chrono::milliseconds;
-
-// How long unfinished calls get when their group is dropped or the interpreter exits.
-constexpr milliseconds kGrace{2000};
 
 class Node {
  public:
@@ -86,25 +76,16 @@ class Group {
     mooncake_group_config config{name.data(), ranks.data(), std::ssize(ranks), timeout.count(),
                                  adapter.Describe()};
     auto group = std::make_shared<Group>();
-    Check(mooncake_group_open(node.handle(), &config, group->handle_.target()));
-    std::lock_guard lock(all_mutex_);
-    all_.emplace(group.get(), group);
+    group->resident_ = Resident::Make(mooncake_group_shutdown, mooncake_group_shutdown,
+                                      [&](mooncake_handle* opened) {
+                                        return mooncake_group_open(node.handle(), &config, opened);
+                                      });
     return group;
-  }
-
-  ~Group() {
-    if (forked || !handle_) return;
-    WithoutGil released;
-    ErrorOf(mooncake_group_shutdown(handle_, kGrace.count()));
-    // A destructor cannot raise the Ctrl-C that it swallowed, so it leaves another one pending.
-    if (std::exchange(callback_error, nullptr)) PyErr_SetInterrupt();
-    std::lock_guard lock(all_mutex_);
-    all_.erase(this);
   }
 
   void Abort() {
     Entry entry;
-    mooncake_group_abort(handle_);
+    mooncake_group_abort(handle());
   }
 
   void Shutdown() {
@@ -113,37 +94,13 @@ class Group {
     // The interrupted call is below on this stack, and could not be waited for.
     if (in_signal_handler) return Abort();
     Entry entry;
-    Check(mooncake_group_shutdown(handle_, MOONCAKE_GROUP_TIMEOUT));
+    Check(mooncake_group_shutdown(handle(), MOONCAKE_GROUP_TIMEOUT));
   }
 
-  // Afterwards nothing touches a tensor or takes the GIL in the background.
-  static void ShutdownAllAtExit() {
-    if (forked) return;
-    WithoutGil released;
-    exiting = true;
-    std::vector<std::shared_ptr<Group>> groups;
-    {
-      std::lock_guard lock(all_mutex_);
-      for (const auto& [address, group] : all_) groups.push_back(group.lock());
-    }
-    const auto deadline = std::chrono::steady_clock::now() + kGrace;
-    for (const auto& group : groups) {
-      const auto left =
-          std::chrono::ceil<milliseconds>(deadline - std::chrono::steady_clock::now());
-      if (group)
-        ErrorOf(mooncake_group_shutdown(group->handle_, std::max<int64_t>(left.count(), 0)));
-    }
-    Completer::Get().Stop(kGrace);
-  }
-
-  mooncake_handle handle() const { return handle_; }
+  mooncake_handle handle() const { return *resident_; }
 
  private:
-  static inline std::mutex all_mutex_;
-  // It is never destroyed, since groups may outlive static destructors.
-  static inline auto& all_ = *new std::unordered_map<Group*, std::weak_ptr<Group>>;
-
-  Handle handle_;
+  std::shared_ptr<Resident> resident_;
 };
 
 }  // namespace mooncake

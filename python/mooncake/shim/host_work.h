@@ -33,11 +33,21 @@ inline int SourceOf(mooncake_handle work) {
 }
 
 // A call that Go may still be running. It outlives a Work that is dropped early.
-class HostCall : public std::enable_shared_from_this<HostCall> {
+class HostCall : public StartedCall, public std::enable_shared_from_this<HostCall> {
  public:
   template <typename Launch>
-  HostCall(Batch batch, Trace trace, const Launch& launch)
-      : batch_(std::move(batch)), trace_(std::move(trace)), work_(launch(batch_)) {}
+  HostCall(Batch batch, Place place, Trace trace, const Launch& launch)
+      : batch_(std::move(batch)),
+        place_(std::move(place)),
+        trace_(std::move(trace)),
+        work_(launch(batch_)) {}
+
+  // This leaves the future alone, whose callbacks must not run in the middle of another call.
+  void Deliver() override {
+    bool finished;
+    const auto error = ErrorOf(mooncake_work_wait(work_, MOONCAKE_GROUP_TIMEOUT, &finished));
+    if (finished) WriteOutputs(error);
+  }
 
   bool Test() {
     if (settled_) return true;
@@ -78,15 +88,23 @@ class HostCall : public std::enable_shared_from_this<HostCall> {
   mooncake_handle work() const { return work_; }
 
  private:
-  void Settle(const std::exception_ptr& error) {
-    std::unique_lock lock(mutex_);
-    if (settled_) return;
+  void WriteOutputs(const std::exception_ptr& error) {
+    std::lock_guard lock(mutex_);
+    if (std::exchange(written_, true)) return;
     error_ = error;
     try {
-      if (!error) batch_.CopyBack();
+      batch_.CopyBack(!error);
     } catch (const c10::Error&) {
       error_ = std::current_exception();
     }
+    place_.Leave();
+  }
+
+  void Settle(const std::exception_ptr& error) {
+    place_.DeliverEarlierCopies();
+    WriteOutputs(error);
+    std::unique_lock lock(mutex_);
+    if (settled_) return;
     batch_.Release();
     trace_.End();
     settled_ = true;
@@ -96,11 +114,13 @@ class HostCall : public std::enable_shared_from_this<HostCall> {
   }
 
   Batch batch_;
+  const Place place_;
   Trace trace_;
   Handle work_;
   std::atomic<bool> watched_ = false;
 
   std::mutex mutex_;
+  bool written_ = false;
   std::atomic<bool> settled_ = false;
   std::exception_ptr error_;
   c10::intrusive_ptr<Future> future_;

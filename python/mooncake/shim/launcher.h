@@ -70,19 +70,20 @@ class Launcher : public c10d::Backend {
   template <typename CallOptions, typename Fill>
   WorkPtr Run(const Label& label, const CallOptions& options, bool on_gpu, const Fill& fill) {
     WaitingEntry entry;
-    collectives_.fetch_add(1, std::memory_order_relaxed);
+    const uint64_t number = collectives_.fetch_add(1, std::memory_order_relaxed);
     Trace trace(settings_.backend, label.name, label.inputs);
-    Batch batch(on_gpu, options.timeout);
-    fill(batch);
     // PyTorch's registry of calls in flight cannot hold a null work.
-    if (options.asyncOp || c10d::allow_inflight_collective_as_graph_input()) {
-      return Start(label, std::move(batch), std::move(trace),
+    const bool started = options.asyncOp || c10d::allow_inflight_collective_as_graph_input();
+    Batch batch(on_gpu, started, options.timeout, order_.get());
+    fill(batch);
+    if (started) {
+      return Start(label, std::move(batch), {order_, number}, std::move(trace),
                    [&](mooncake_batch* calls) { return mooncake_start(handle(), calls); });
     }
     mooncake_batch calls = batch.Describe();
     const std::exception_ptr error = ErrorOf(mooncake_run(handle(), &calls));
-    // A GPU call runs even when it returns an earlier call's error.
-    if (!error || on_gpu) batch.CopyBack();
+    order_->DeliverCopiesBefore(number);
+    batch.CopyBack(!error);
     Raise(batch.refusal() ? batch.refusal() : error);
     return nullptr;
   }
@@ -109,7 +110,7 @@ class Launcher : public c10d::Backend {
                int peer, int tag) {
     WaitingEntry entry;
     Trace trace(settings_.backend, label.name, label.inputs);
-    Batch batch(on_gpu(), c10d::kUnsetTimeout);
+    Batch batch(on_gpu(), /*started=*/true, c10d::kUnsetTimeout, /*order=*/nullptr);
     batch.Add(kind, [&](mooncake_call& call) {
       call.input = batch.Output(Only(tensors), kind == MOONCAKE_SEND ? kRead : kWritten);
     });
@@ -118,27 +119,35 @@ class Launcher : public c10d::Backend {
       mooncake_post(handle(), &calls, kind, peer, tag);
       Raise(batch.refusal());
     }
-    return Start(label, std::move(batch), std::move(trace), [&](mooncake_batch* calls) {
+    return Start(label, std::move(batch), Place{}, std::move(trace), [&](mooncake_batch* calls) {
       return mooncake_post(handle(), calls, kind, peer, tag);
     });
   }
 
+  void DeliverCopies() { order_->DeliverCopiesBefore(collectives_); }
+
  private:
   template <typename Begin>
-  WorkPtr Start(const Label& label, Batch batch, Trace trace, const Begin& begin) {
+  WorkPtr Start(const Label& label, Batch batch, const Place& place, Trace trace,
+                const Begin& begin) {
     const std::exception_ptr refusal = batch.refusal();
     // The batch is described only once it lies where it will stay.
     const auto launch = [&](Batch& settled) {
       mooncake_batch calls = settled.Describe();
       return begin(&calls);
     };
+    const auto enlist = [&](auto call) {
+      if (place.order) place.order->Add(place.number, call, call->batch().outputs());
+      return call;
+    };
     WorkPtr work;
     if (batch.on_gpu()) {
-      work = c10::make_intrusive<DeviceWork>(rank_, label.type, std::move(batch), launch);
+      work = c10::make_intrusive<DeviceWork>(
+          rank_, label.type, enlist(std::make_shared<DeviceCall>(std::move(batch), place, launch)));
     } else {
       work = c10::make_intrusive<HostWork>(
           rank_, label.type,
-          std::make_shared<HostCall>(std::move(batch), std::move(trace), launch));
+          enlist(std::make_shared<HostCall>(std::move(batch), place, std::move(trace), launch)));
     }
     Raise(refusal);
     if (coalesced_) coalesced_->push_back(work);
@@ -147,6 +156,7 @@ class Launcher : public c10d::Backend {
 
   const GroupSettings settings_;
   const c10::intrusive_ptr<Options> options_;
+  const std::shared_ptr<Order> order_ = std::make_shared<Order>();
   std::atomic<uint64_t> collectives_ = 0;
   std::optional<std::vector<WorkPtr>> coalesced_;
 };

@@ -12,7 +12,7 @@ PYBIND11_MODULE(mooncake_shim, module) {
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
   module.def("configure",
              [](std::string kernel_dir) { mooncake_configure(kernel_dir.data(), Interrupted); });
-  module.def("shutdown_at_exit", Group::ShutdownAllAtExit);
+  module.def("shutdown_at_exit", Resident::EndAllAtExit);
   AddRoutes();
   BindProcessGroup(module);
   BindExpertBuffer(module);

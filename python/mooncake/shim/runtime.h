@@ -95,7 +95,10 @@ inline void Raise(const std::exception_ptr& error) {
   if (!error) return;
   // A daemon thread whose call the exit has ended stops here. If it went back for the GIL, Python
   // would unwind it through destructors, which aborts the process.
-  while (exiting && !OnMainThread() && !on_completer) pause();
+  if (exiting && !OnMainThread() && !on_completer) {
+    WithoutGil released;
+    while (true) pause();
+  }
   std::rethrow_exception(error);
 }
 

@@ -45,6 +45,9 @@ inline void CheckDense(const at::Tensor& tensor) {
   // FSDP frees a tensor by shrinking its storage, which leaves its shape as it was.
   TORCH_CHECK_VALUE(tensor.numel() == 0 || tensor.storage().nbytes() != 0,
                     "the tensor's storage has been freed");
+  TORCH_CHECK_VALUE(tensor.numel() == 0 || tensor.storage().data() != nullptr,
+                    "the tensor is a wrapper with no memory of its own: pass what to_local() of a "
+                    "DTensor or wait() of an AsyncCollectiveTensor returns");
 }
 
 // Reports whether the tensor's memory holds its values, in order.

@@ -50,7 +50,7 @@ func (g *gpuPlane) arguments(c *call, number uint64, h halves) layout.ExpertArgs
 	routes := handle.Routes.Address()
 	return layout.ExpertArgs{
 		Link: window.Link(), Window: layout.Ptr[layout.ExpertWindow](window.Local()),
-		Active: pointer[int32](c.Active), Ids: pointer[int64](c.ids), Ranges: pointer[int64](handle.Ranges),
+		Active: pointer[int32](c.Active), IDs: pointer[int64](c.ids), Ranges: pointer[int64](handle.Ranges),
 		Receipt: layout.Ptr[layout.Receipt](routes), Routes: layout.Ptr[layout.Route](routes + uint64(receiptBytes)),
 		Returns:   layout.Ptr[layout.Return](routes + uint64(s.returnsAt())),
 		Signature: c.signature(), Shape: s.signature(), SlotBytes: uint64(g.slotBytes()), LimitNanos: uint64(max(c.Timeout, 0)),

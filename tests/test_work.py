@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks, wait_until
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 @on_ranks(2)
@@ -107,3 +108,19 @@ def test_the_profiler_names_each_call(me):
     ours = [(e.name, e.input_shapes) for e in profile.function_events if e.name.startswith(f"{me.backend}:")]
     calls = ["all_reduce", "broadcast", "send" if me.rank == 0 else "recv"]
     assert ours == [(f"{me.backend}:{call}", [[2, 3]]) for call in calls]
+
+
+@on_ranks(2)
+def test_dispatch_modes_see_an_all_reduce(me):
+    seen = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+    x = torch.ones(2, device=me.device)
+    with Recorder():
+        dist.all_reduce(x)
+    assert "c10d.allreduce_.default" in seen
+    assert x.tolist() == [2, 2]

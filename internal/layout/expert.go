@@ -1,5 +1,6 @@
 package layout
 
+// The shape of the dispatch and combine kernels.
 const (
 	// MaxExperts and MaxTopK are the capacities of the tables that a dispatch fills.
 	MaxExperts = 4096
@@ -94,7 +95,7 @@ type ExpertArgs struct {
 	Window Ptr[ExpertWindow]
 	// Active may be null.
 	Active Ptr[int32]
-	Ids    Ptr[int64]
+	IDs    Ptr[int64]
 	Ranges Ptr[int64]
 
 	Receipt Ptr[Receipt]

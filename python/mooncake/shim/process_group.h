@@ -8,7 +8,8 @@ namespace mooncake {
 class ProcessGroup : public c10d::ProcessGroup {
  public:
   ProcessGroup(c10::intrusive_ptr<c10d::Store> store, const c10::intrusive_ptr<Backend>& backend)
-      : c10d::ProcessGroup(std::move(store), backend->getRank(), backend->getSize()) {
+      : c10d::ProcessGroup(std::move(store), backend->getRank(), backend->getSize()),
+        backend_(*backend) {
     setDefaultBackend(CUSTOM);
     setBackend(backend->on_gpu() ? at::kCUDA : at::kCPU, CUSTOM, backend);
     // Tensors on the other device reach the backend too, whose refusal tells the peers.
@@ -23,12 +24,36 @@ class ProcessGroup : public c10d::ProcessGroup {
     return getDefaultBackend()->getSequenceNumberForGroup();
   }
 
+#ifndef C10D_BACKEND_HAS_HOOKS
+  // The dispatcher is a fifth of a small call's time. Where PyTorch runs no hooks in it, a call
+  // that nothing else would intercept or observe goes straight to the backend.
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    if (tensors.size() == 1 && IsUnobserved(tensors[0]))
+      return backend_.allreduce(tensors, options);
+    return c10d::ProcessGroup::allreduce(tensors, options);
+  }
+#endif
+
   // PyTorch picks the backend by allocating a tensor, which would make a context on GPU 0.
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
     c10d::BarrierOptions on_host = options;
     on_host.device = at::kCPU;
     return c10d::ProcessGroup::barrier(on_host);
   }
+
+ private:
+  static bool IsUnobserved(const at::Tensor& tensor) {
+    using Key = c10::DispatchKey;
+    constexpr c10::DispatchKeySet kPlain{
+        Key::CPU,         Key::CUDA,         Key::AutogradCPU,     Key::AutogradCUDA,
+        Key::AutocastCPU, Key::AutocastCUDA, Key::ADInplaceOrView, Key::BackendSelect};
+    const auto keys = tensor.key_set() | c10::impl::tls_local_dispatch_key_set().included_;
+    return kPlain.isSupersetOf(keys) && !tensor.requires_grad() && !at::hasCallbacks() &&
+           !c10d::allow_inflight_collective_as_graph_input();
+  }
+
+  // The base class owns it.
+  Backend& backend_;
 };
 
 inline void BindProcessGroup(py::module_& module) {

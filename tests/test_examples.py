@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import pytest
 from go_programs import REPOSITORY, go_program
 from ranks import free_port
 
@@ -41,6 +42,7 @@ def torchrun(ranks, *command):
     return output_of([*TORCHRUN, "--master-port", str(free_port()), "--nproc-per-node", str(ranks), *command])
 
 
+@pytest.mark.whole_gpu
 def test_qwen3_moe(device):
     output = torchrun(4, EXAMPLES / "qwen3_moe.py", "--device", device)
     assert f"4 ranks on {device}: logits match" in output
@@ -48,6 +50,7 @@ def test_qwen3_moe(device):
     assert "wrong routing, on purpose: logits differ" in output
 
 
+@pytest.mark.whole_gpu
 def test_moe_layer(device):
     output = output_of([sys.executable, EXAMPLES / "moe_layer.py", "--device", device])
     assert output.count("ms   matches") == 2

@@ -90,9 +90,13 @@ func (s *session) prepare(ctx context.Context, folder string, points []point) (e
 		s.say("warning: this machine is busy, which slows the sides unequally")
 	}
 	if s.onGPU() {
-		// CUDA reads this when it starts.
-		if err := os.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", strconv.Itoa(gpuQueues)); err != nil {
-			return err
+		// CUDA reads this when it starts. Rank processes must not inherit it: MPS has too few queues.
+		const queues = "CUDA_DEVICE_MAX_CONNECTIONS"
+		if _, chosen := os.LookupEnv(queues); !chosen {
+			if err := os.Setenv(queues, strconv.Itoa(gpuQueues)); err != nil {
+				return err
+			}
+			defer func() { _ = os.Unsetenv(queues) }()
 		}
 		if s.report.Machine.GPU, err = gpu.Name(0); err != nil {
 			return fmt.Errorf("--device cuda: %w", err)

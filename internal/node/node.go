@@ -23,7 +23,7 @@ import (
 const MaxRanks = layout.MaxRanks
 
 // patrolInterval bounds how long a death goes unseen when no socket reports it.
-const patrolInterval = 50 * time.Millisecond
+const patrolInterval = 100 * time.Millisecond
 
 // Node is one process's end of a job. It lives until its maker and all of its teams have let it go.
 type Node struct {

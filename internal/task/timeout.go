@@ -23,5 +23,5 @@ func Timeout(ctx context.Context, usual time.Duration) time.Duration {
 // Nap returns how long a wait that has lasted so long may sleep before it asks its context and the
 // clock again. A context may learn of Ctrl-C only when it is asked.
 func Nap(waited time.Duration) time.Duration {
-	return min(max(waited/8, 10*time.Millisecond), 250*time.Millisecond)
+	return min(max(waited/4, 10*time.Millisecond), 250*time.Millisecond)
 }

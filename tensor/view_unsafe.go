@@ -108,7 +108,12 @@ func (v View) Device() int { return int(v.gpu) - 1 }
 func (v View) Address() uint64 { return v.address + uint64(uintptr(v.host)) }
 
 // Bytes returns the memory of a host view. It panics for a GPU view that is not empty.
-func (v View) Bytes() []byte { return unsafe.Slice((*byte)(v.host), v.Size()) }
+func (v View) Bytes() []byte {
+	if v.host == nil && v.length != 0 {
+		panic("tensor: the view has no host memory")
+	}
+	return unsafe.Slice((*byte)(v.host), v.Size())
+}
 
 // Slice returns elements from up to, but not including, to. It panics if they are out of range.
 func (v View) Slice(from, to int) View {

@@ -21,9 +21,9 @@ demo: install
 	$(PYTHON) examples/moe_layer.py
 
 test: install
-	$(call say,Running the Go tests with the race detector (2 minutes))
+	$(call say,Running the Go tests with the race detector (3 minutes))
 	MOONCAKE_KERNEL_DIR='$(KERNEL_DIR)' go test -race -p 1 ./...
-	$(call say,Running the PyTorch tests on several ranks (8 minutes))
+	$(call say,Running the PyTorch tests on several ranks (4 minutes))
 	$(PYTHON) -m pytest
 
 install: $(INSTALLED)
@@ -50,15 +50,15 @@ gpu-pack: $(WHEEL)
 	python3 -m venv .venv
 
 $(WHEEL): $(SOURCES) | $(filter .venv/%,$(PYTHON))
-	$(call say,Building the wheel: the Go library and the GPU kernels (3 minutes the first time))
+	$(call say,Building the wheel: the Go library and the GPU kernels (2 minutes the first time))
 	rm -rf dist
 	$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
 	touch $@
 
 $(INSTALLED): $(WHEEL) $(filter .venv/%,$(PYTHON))
 	$(call say,Installing the wheel and what it needs (PyTorch is a download of 3 GB))
-	$(PYTHON) -m pip install --no-deps --force-reinstall dist/*.whl
-	$(PYTHON) -m pip install --no-compile "$$(echo dist/*.whl)[test,lint]"
+	$(PYTHON) -m pip uninstall --quiet --quiet --yes mooncake-go
+	$(PYTHON) -m pip install "$$(echo dist/*.whl)[test,lint]"
 	$(call say,Compiling the shim for this PyTorch (30 seconds))
 	$(PYTHON) -m mooncake build
 	touch $@

@@ -95,7 +95,7 @@ func emitWeightedSum(w width) {
 			VXORPS(totals[i], totals[i], totals[i])
 		}
 		load := prefetching(blocks, offset, 2)
-		index, header := counterFrom(0), GP64()
+		index, header := newCounter(), GP64()
 		MOVQ(rows, header)
 		repeatWhileBelow("row", index, 1, count, func() {
 			row, weight := GP64(), w.vector()
@@ -114,7 +114,7 @@ func emitWeightedSum(w width) {
 // eachBlock emits the loop over the blocks of the parameter dst. offset counts its elements.
 func eachBlock(elementBytes uint8, body func(offset reg.Register, dst Mem)) {
 	dst, length := Load(Param("dst").Base(), GP64()), Load(Param("dst").Len(), GP64())
-	offset := counterFrom(0)
+	offset := newCounter()
 	repeatWhileBelow("block", offset, blockBytes/int(elementBytes), length, func() {
 		body(offset, Mem{Base: dst, Index: offset, Scale: elementBytes})
 	})

@@ -26,7 +26,7 @@ func emitQuantize(w width) {
 	least, inverseLimit := w.repeat(math.Float32bits(leastMagnitude)), w.repeat(math.Float32bits(1.0/maxE4M3))
 	cast := caster(w, unsigned)
 
-	group := counterFrom(0)
+	group := newCounter()
 	repeatWhileBelow("group", group, 1, groups, func() {
 		bits := largestMagnitude(w, Mem{Base: src}, unsigned)
 		CMPL(bits, U32(infinityBF16))
@@ -41,7 +41,7 @@ func emitQuantize(w width) {
 		VDIVSS(largest, limit.AsX(), factor.AsX())
 		VBROADCASTSS(factor.AsX(), factor)
 
-		channel := counterFrom(0)
+		channel := newCounter()
 		repeatWhileBelow("cast", channel, int(w)/2, U32(channelsPerScale), func() {
 			cast(Mem{Base: src, Index: channel, Scale: 2}, factor, Mem{Base: dst, Index: channel, Scale: 1})
 		})

@@ -70,9 +70,9 @@ func repeatWhileBelow(label string, counter reg.Register, step int, limit Op, bo
 	JB(LabelRef(label))
 }
 
-func counterFrom(first uint32) reg.Register {
+func newCounter() reg.Register {
 	counter := GP64()
-	MOVQ(U32(first), counter)
+	MOVQ(U32(0), counter)
 	return counter
 }
 

@@ -67,7 +67,7 @@ def run_rank(rank: int, size: int, device_type: str, store: str) -> None:
     torch.set_default_device(pick_device(device_type, rank))
     dist.init_process_group(mooncake.pg.BACKENDS[device_type], store, rank=rank, world_size=size)
     gloo = dist.new_group(backend="gloo")
-    assert dist.group.WORLD is not None
+    assert dist.group.WORLD is not None and isinstance(gloo, dist.ProcessGroup)
 
     say(f"Making {EXPERTS} experts. Each rank has {TOKENS} tokens of {HIDDEN} channels, with top-{TOP_K}")
     torch.manual_seed(0)

@@ -118,7 +118,7 @@ class Collective:
         return partial(dist.all_to_all_single, self.out, self.input, group=self.group)
 
     def all_to_all_list(self) -> Call:
-        return partial(dist.all_to_all, self._cut(self.out), self._cut(self.input), self.group)
+        return partial(dist.all_to_all, self._cut(self.out) or [], self._cut(self.input) or [], self.group)
 
     def all_to_all_uneven(self) -> Call:
         return partial(dist.all_to_all_single, self.out, self.input, self.parts, self.parts, self.group)

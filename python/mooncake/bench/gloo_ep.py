@@ -66,6 +66,7 @@ def dispatch(
     fields = [topk_idx.int(), topk_weights.float(), *(_quantized(x) if use_fp8 else [x])]
     words = [field.contiguous().view(torch.int32) for field in fields]
     outgoing = torch.cat(words, 1).index_select(0, sent_tokens)
+    assert counted is not None
     counted.wait()
     incoming = outgoing.new_empty(int(received.sum()), outgoing.shape[1])
     dist.all_to_all_single(incoming, outgoing, received.tolist(), sent.tolist(), group=group)

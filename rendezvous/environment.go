@@ -17,6 +17,7 @@ type settings struct {
 	address               string
 	useAgentStore         bool
 	restartCount          int
+	replacement           bool
 }
 
 // readSettings reports every bad variable at once.
@@ -34,6 +35,7 @@ func readSettings(getenv func(string) string) (settings, error) {
 	if s.useAgentStore = env.flag("TORCHELASTIC_USE_AGENT_STORE"); s.useAgentStore {
 		s.restartCount = env.optionalCount("TORCHELASTIC_RESTART_COUNT", 0)
 	}
+	s.replacement = env.flag("MOONCAKE_REPLACEMENT")
 	return s, errors.Join(env.errs...)
 }
 
@@ -75,11 +77,11 @@ func (e *environment) optionalCount(name string, fallback int) int {
 
 func (e *environment) flag(name string) bool {
 	switch strings.ToLower(e.text(name)) {
-	case "true", "1", "yes", "on":
+	case "true", "1":
 		return true
-	case "false", "0", "no", "off", "":
+	case "false", "0", "":
 	default:
-		e.reject(name, "True or False")
+		e.reject(name, "True, False, 1 or 0")
 	}
 	return false
 }

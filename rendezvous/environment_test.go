@@ -14,10 +14,10 @@ func readSettingsWith(changes map[string]string) (settings, error) {
 
 func TestSettingsAsPeopleTypeThem(t *testing.T) {
 	returns(t, settings{rank: 2, size: 4, localRank: 2, address: "localhost:29500"})(readSettingsWith(nil))
-	returns(t, settings{rank: 3, size: 4, localRank: 1, address: "Node-1:80", useAgentStore: true, restartCount: 5})(
+	returns(t, settings{rank: 3, size: 4, localRank: 1, address: "Node-1:80", useAgentStore: true, restartCount: 5, replacement: true})(
 		readSettingsWith(map[string]string{
 			"RANK": " 03\n", "LOCAL_RANK": "1 ", "MASTER_ADDR": " Node-1 ", "MASTER_PORT": "\t80",
-			"TORCHELASTIC_USE_AGENT_STORE": " TRUE ", "TORCHELASTIC_RESTART_COUNT": "5",
+			"TORCHELASTIC_USE_AGENT_STORE": " TRUE ", "TORCHELASTIC_RESTART_COUNT": "5", "MOONCAKE_REPLACEMENT": " tRue ",
 		}))
 	for host, address := range map[string]string{
 		"::1":          "[::1]:29500",
@@ -39,6 +39,7 @@ func TestBadSettingNamesItsVariable(t *testing.T) {
 		"MASTER_PORT":                  {" ", "0", "65536", "http"},
 		"TORCHELASTIC_USE_AGENT_STORE": {"maybe"},
 		"TORCHELASTIC_RESTART_COUNT":   {"-1"},
+		"MOONCAKE_REPLACEMENT":         {"2", "yes"},
 	} {
 		for _, value := range values {
 			changes := map[string]string{"TORCHELASTIC_USE_AGENT_STORE": "True"}

@@ -10,7 +10,8 @@ import (
 	"time"
 )
 
-// lingerTimeout bounds how long a hosting rank that has finished keeps the store up for its peers.
+// lingerTimeout bounds how long a hosting rank that has finished keeps the store up for peers that
+// are not ready.
 const lingerTimeout = 5 * time.Second
 
 // Launch is this process's place in a job.
@@ -21,10 +22,14 @@ type Launch struct {
 	Size int
 	// LocalRank is this process's number on its host.
 	LocalRank int
+	// Replacement is true if this process takes the place of a rank in a job that is running.
+	Replacement bool
 	// Store is shared by all ranks, and is valid until Close.
 	Store Store
 
 	client *Client
+	// claim counted this rank among the founders. The store's host serves on while it is open.
+	claim  *Client
 	server *Server // nil unless this rank hosts the store
 	linger sync.Once
 }
@@ -36,9 +41,11 @@ type Launch struct {
 //	MASTER_ADDR, MASTER_PORT      where the store listens
 //	TORCHELASTIC_USE_AGENT_STORE  true if the store runs outside the ranks
 //	TORCHELASTIC_RESTART_COUNT    with such a store, keeps keys under "attempt_<count>/"
+//	MOONCAKE_REPLACEMENT          true if the job is running, and this process replaces a rank
 //
 // Without an outside store, rank 0 hosts one on MASTER_ADDR only, and returns when every rank has
-// connected. Any of the ranks may be a PyTorch process. FromEnv waits until ctx ends.
+// connected. A replacement only connects, so replacing rank 0 takes an outside store. Any of the
+// ranks may be a PyTorch process. FromEnv waits until ctx ends.
 func FromEnv(ctx context.Context) (*Launch, error) {
 	s, err := readSettings(os.Getenv)
 	if err != nil {
@@ -48,7 +55,7 @@ func FromEnv(ctx context.Context) (*Launch, error) {
 }
 
 func launch(ctx context.Context, s settings) (*Launch, error) {
-	l := &Launch{Rank: s.rank, Size: s.size, LocalRank: s.localRank}
+	l := &Launch{Rank: s.rank, Size: s.size, LocalRank: s.localRank, Replacement: s.replacement}
 	if err := l.connect(ctx, s); err != nil {
 		_ = l.release()
 		return nil, err
@@ -62,6 +69,10 @@ func launch(ctx context.Context, s settings) (*Launch, error) {
 
 func (l *Launch) connect(ctx context.Context, s settings) (err error) {
 	if s.rank == 0 && !s.useAgentStore {
+		if s.replacement {
+			return errors.New("rendezvous: the store ended with the first rank 0: replacing rank 0 needs a store " +
+				"outside the ranks (`mooncake store`, with TORCHELASTIC_USE_AGENT_STORE=True on every rank)")
+		}
 		if l.server, err = Listen(s.address); err != nil {
 			return fmt.Errorf("%w (rank 0 hosts the store on MASTER_ADDR and MASTER_PORT)", err)
 		}
@@ -69,8 +80,14 @@ func (l *Launch) connect(ctx context.Context, s settings) (err error) {
 	if l.client, err = Dial(ctx, s.address); err != nil {
 		return fmt.Errorf("%w (check MASTER_ADDR and MASTER_PORT)", err)
 	}
+	if s.replacement {
+		return nil
+	}
+	if l.claim, err = Dial(ctx, s.address); err != nil {
+		return err
+	}
 	join := request{query: queryAdd, keys: []string{joinCountKey}, number: 1}
-	if _, err = ask(ctx, l.client, "add to", join, exchangeNumber); err != nil || l.server == nil {
+	if _, err = ask(ctx, l.claim, "add to", join, exchangeNumber); err != nil || l.server == nil {
 		return err
 	}
 	return l.awaitPeers(ctx)
@@ -90,19 +107,29 @@ func (l *Launch) awaitPeers(ctx context.Context) error {
 	}
 }
 
-// Close disconnects from the store. A rank that hosts it serves on until its peers have
-// disconnected too, for at most 5 seconds, and then stops it as [Server.Close] does.
+// Ready says that this rank has started up, so a rank that hosts the store need not keep it up for
+// this one's sake. Call it if the Launch stays open afterwards. Store remains valid.
+func (l *Launch) Ready() {
+	if l.claim != nil {
+		_ = l.claim.Close()
+	}
+}
+
+// Close disconnects from the store. A rank that hosts it serves on until each of the job's first
+// ranks has called Ready or Close or has died, for at most 5 seconds, and then stops it as
+// [Server.Close] does.
 func (l *Launch) Close() error {
 	if l.server != nil {
 		l.linger.Do(func() {
-			_ = l.client.Close()
-			l.server.drain(lingerTimeout, isConnected)
+			l.Ready()
+			l.server.drain(lingerTimeout, (*session).isFounding)
 		})
 	}
 	return l.release()
 }
 
 func (l *Launch) release() (err error) {
+	l.Ready()
 	if l.client != nil {
 		err = l.client.Close()
 	}

@@ -70,3 +70,55 @@ func TestAgentStoreKeepsRestartsApart(t *testing.T) {
 	}
 	returns(t, []string{"attempt_0/key", "attempt_1/key"})(connect(t, agent).ListKeys(ctx))
 }
+
+func launchPair(t *testing.T, address string) (host, peer *Launch) {
+	ctx := testContext(t)
+	hosting := inBackground(func() (*Launch, error) { return launch(ctx, settings{rank: 0, size: 2, address: address}) })
+	peer, err := launch(ctx, settings{rank: 1, size: 2, address: address})
+	require.NoError(t, err)
+	closeAtEnd(t, peer)
+	host, err = hosting()
+	require.NoError(t, err)
+	closeAtEnd(t, host)
+	return host, peer
+}
+
+func TestHostLingersOnlyForFoundersThatAreNotReady(t *testing.T) {
+	ctx, address := testContext(t), freeAddress(t)
+	host, peer := launchPair(t, address)
+	replacement, err := launch(ctx, settings{rank: 1, size: 2, address: address, replacement: true})
+	require.NoError(t, err)
+	closeAtEnd(t, replacement)
+	require.True(t, replacement.Replacement)
+	returns(t, int64(2))(host.server.table.add(joinCountKey, 0))
+
+	lingers := func() bool { return host.server.anySession((*session).isFounding) }
+	host.Ready()
+	require.Never(t, func() bool { return !lingers() }, 3*drainInterval, time.Millisecond)
+	peer.Ready()
+	require.Eventually(t, func() bool { return !lingers() }, patience, time.Millisecond)
+
+	require.NoError(t, peer.Store.Set(ctx, "key", []byte("value")))
+	returns(t, []byte("value"))(replacement.Store.Get(ctx, "key"))
+}
+
+func TestReplacingRankZeroNeedsAnOutsideStore(t *testing.T) {
+	ctx := testContext(t)
+	s := settings{rank: 0, size: 2, address: startServer(t).Addr().String(), replacement: true}
+	_, err := launch(ctx, s)
+	require.ErrorContains(t, err, "mooncake store")
+
+	s.useAgentStore, s.replacement = true, false
+	founder, err := launch(ctx, s)
+	require.NoError(t, err)
+	require.NoError(t, founder.Store.Set(ctx, "a", nil))
+	require.NoError(t, founder.Store.Set(ctx, "b", nil))
+	require.NoError(t, founder.Close())
+
+	s.replacement = true
+	replacement, err := launch(ctx, s)
+	require.NoError(t, err)
+	closeAtEnd(t, replacement)
+	returns(t, true)(replacement.Store.Check(ctx, "a", "b"))
+	returns(t, false)(replacement.Store.Check(ctx, "a", "c"))
+}

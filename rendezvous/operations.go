@@ -6,13 +6,7 @@ import (
 	"strings"
 )
 
-func wireKeys(keys ...string) []string {
-	prefixed := make([]string, len(keys))
-	for i, key := range keys {
-		prefixed[i] = userKeyPrefix + key
-	}
-	return prefixed
-}
+func wireKeys(keys ...string) []string { return prefixAll(userKeyPrefix, keys) }
 
 func keyRequest(q query, key string, values ...[]byte) request {
 	return request{query: q, keys: wireKeys(key), values: values}

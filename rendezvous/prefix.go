@@ -20,3 +20,15 @@ func (p prefixed) Set(ctx context.Context, key string, value []byte) error {
 func (p prefixed) Get(ctx context.Context, key string) ([]byte, error) {
 	return p.store.Get(ctx, p.prefix+key)
 }
+
+func (p prefixed) Check(ctx context.Context, keys ...string) (bool, error) {
+	return p.store.Check(ctx, prefixAll(p.prefix, keys)...)
+}
+
+func prefixAll(prefix string, keys []string) []string {
+	all := make([]string, len(keys))
+	for i, key := range keys {
+		all[i] = prefix + key
+	}
+	return all
+}

@@ -14,6 +14,7 @@ type session struct {
 	in    *decoder
 	out   encoder // belongs to the announcer from startWait until endWait
 
+	founding  atomic.Bool // the client has counted itself among a job's first ranks
 	answering atomic.Bool
 	waiting   atomic.Pointer[waiter] // set from a wait until the request after it
 
@@ -50,6 +51,8 @@ func (s *session) serve() error {
 		s.answering.Store(false)
 	}
 }
+
+func (s *session) isFounding() bool { return s.founding.Load() }
 
 // owesReply reports whether the client is inside a call that can be finished. A get or a pop is a
 // wait and then a second request, so a released wait counts until that request has come.
@@ -88,6 +91,9 @@ func (s *session) answer(r request) error {
 	case queryAppend:
 		return s.table.append(r.keys[0], r.values[0])
 	case queryAdd:
+		if r.keys[0] == joinCountKey {
+			s.founding.Store(true)
+		}
 		sum, err := s.table.add(r.keys[0], r.number)
 		if err != nil {
 			return err

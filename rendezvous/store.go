@@ -10,4 +10,6 @@ type Store interface {
 	Set(ctx context.Context, key string, value []byte) error
 	// Get returns the value under key, and waits until there is one or ctx ends.
 	Get(ctx context.Context, key string) ([]byte, error)
+	// Check reports, without waiting, whether every key has a value.
+	Check(ctx context.Context, keys ...string) (bool, error)
 }

@@ -3,8 +3,6 @@ package main
 import (
 	"bytes"
 	"encoding/json"
-	"os"
-	"os/exec"
 	"strings"
 	"testing"
 
@@ -14,19 +12,9 @@ import (
 	"github.com/mooncake-go/mooncake/internal/bench"
 )
 
-// TestMain makes the test binary the command, for the tests and for the ranks that they start.
-func TestMain(m *testing.M) {
-	if len(os.Args) > 1 && strings.HasPrefix(os.Args[1], "bench") {
-		main()
-		return
-	}
-	m.Run()
-}
-
 func runBench(t *testing.T, flags string) (stdout, stderr string, err error) {
 	var out, messages bytes.Buffer
-	command := exec.CommandContext(t.Context(), os.Args[0], strings.Fields("bench --no-peer --time 1us "+flags)...)
-	command.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
+	command := mooncake(t, strings.Fields("bench --no-peer --time 1us "+flags)...)
 	command.Stdout, command.Stderr = &out, &messages
 	err = command.Run()
 	return out.String(), messages.String(), err

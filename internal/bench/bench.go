@@ -146,9 +146,9 @@ func (s *session) assemble(ctx context.Context, c crew) error {
 	if s.onGPU() && c.ranks > s.gpus && !mpsIsRunning() {
 		s.say("warning: %d processes share %d GPU without MPS, so they take turns, and a call takes milliseconds", c.ranks, s.gpus)
 	}
-	var launches []launch
+	var programs []program
 	for number := range c.ranks {
-		launches = append(launches, launch{s.RankCommand, []string{
+		programs = append(programs, program{s.RankCommand, []string{
 			wire.StoreVariable + "=" + store.Addr().String(), "GLOO_SOCKET_IFNAME=lo",
 			wire.RankVariable + "=" + strconv.Itoa(number), wire.SizeVariable + "=" + strconv.Itoa(c.ranks),
 		}})
@@ -161,14 +161,14 @@ func (s *session) assemble(ctx context.Context, c crew) error {
 	default:
 		names = append(names, gloo)
 	}
-	if err := s.start(ctx, launches, names...); err != nil || s.mpiRank == "" {
+	if err := s.start(ctx, programs, names...); err != nil || s.mpiRank == "" {
 		return err
 	}
-	return s.start(ctx, []launch{mpiLaunch(s.mpiRank, c.ranks)}, openMPI)
+	return s.start(ctx, []program{mpiLaunch(s.mpiRank, c.ranks)}, openMPI)
 }
 
-func (s *session) start(ctx context.Context, launches []launch, sides ...string) error {
-	started, err := startProcesses(ctx, s.crew.ranks, launches, s.Progress)
+func (s *session) start(ctx context.Context, programs []program, sides ...string) error {
+	started, err := startProcesses(ctx, s.crew.ranks, programs, s.Progress)
 	if err != nil {
 		return err
 	}

@@ -155,7 +155,7 @@ func TestRankThatCannotStartIsNamed(t *testing.T) {
 	config := small(2, "barrier")
 	config.RankCommand = []string{"false"}
 	_, err := Run(t.Context(), config)
-	assert.ErrorContains(t, err, "false ended before its ranks were ready: exit status 1")
+	assert.ErrorContains(t, err, "false exited with status 1 before its ranks were ready")
 }
 
 func TestSizesAsPeopleTypeThem(t *testing.T) {

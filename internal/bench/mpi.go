@@ -35,15 +35,15 @@ func compileMPIRank(ctx context.Context, folder string) (string, error) {
 }
 
 // mpiLaunch suits Open MPI 4 and 5. It counts CPUs as the other side does, and leaves binding to us.
-func mpiLaunch(program string, ranks int) launch {
+func mpiLaunch(path string, ranks int) program {
 	yield := "0"
 	if ranks > runtime.NumCPU() {
 		yield = "1"
 	}
-	return launch{
+	return program{
 		args: []string{
 			"mpirun", "-n", strconv.Itoa(ranks), "--oversubscribe", "--bind-to", "none", "--allow-run-as-root",
-			"--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "mpi_yield_when_idle", yield, program,
+			"--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "mpi_yield_when_idle", yield, path,
 		},
 	}
 }

@@ -8,10 +8,9 @@ import (
 	"maps"
 	"net"
 	"os"
-	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
-	"sync"
 	"syscall"
 	"time"
 
@@ -19,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/mooncake-go/mooncake/internal/bench/wire"
+	"github.com/mooncake-go/mooncake/internal/launch"
 )
 
 // exitGrace is how long ranks get to exit by themselves. Killing one can harm others under MPS.
@@ -35,15 +35,13 @@ type processes struct {
 	conns    []*wire.Conn
 	pids     []int
 	versions map[string]string
-	// kill ends the commands that are still running.
-	kill    context.CancelFunc
-	running sync.WaitGroup
+	started  []*launch.Process
 }
 
-// launch is a command that starts one rank or several, with its additions to the environment.
-type launch struct{ args, env []string }
+// A program starts one rank or several, with its additions to the environment.
+type program struct{ args, env []string }
 
-func startProcesses(ctx context.Context, size int, launches []launch, output io.Writer) (_ *processes, err error) {
+func startProcesses(ctx context.Context, size int, programs []program, output io.Writer) (_ *processes, err error) {
 	folder, err := os.MkdirTemp("", "mooncake-bench-")
 	if err != nil {
 		return nil, err
@@ -59,30 +57,21 @@ func startProcesses(ctx context.Context, size int, launches []launch, output io.
 	context.AfterFunc(ctx, func() { _ = listener.Close() })
 
 	p := &processes{conns: make([]*wire.Conn, size), pids: make([]int, size), versions: map[string]string{}}
-	life, kill := context.WithCancel(context.WithoutCancel(ctx))
-	p.kill = kill
 	defer func() {
 		if err != nil {
 			err = cmp.Or(context.Cause(ctx), err)
-			kill()
+			p.end()
 			p.Close()
 		}
 	}()
-	for _, l := range launches {
-		command := exec.CommandContext(life, l.args[0], l.args[1:]...)
-		command.Env = append(append(os.Environ(), l.env...), wire.SocketVariable+"="+socket)
-		command.Stdout, command.Stderr = output, output
-		// Ctrl-C reaches only this process, which ends the ranks in order. mpirun passes SIGTERM on.
-		command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-		command.Cancel = func() error { return command.Process.Signal(syscall.SIGTERM) }
-		command.WaitDelay = exitGrace
-		if err := command.Start(); err != nil {
+	for _, l := range programs {
+		env := slices.Concat(os.Environ(), l.env, []string{wire.SocketVariable + "=" + socket})
+		process, err := launch.StartProcess(launch.Command{Args: l.args, Env: env, Stdout: output, Stderr: output})
+		if err != nil {
 			return nil, err
 		}
-		p.running.Go(func() {
-			_ = command.Wait()
-			fail(fmt.Errorf("%s ended before its ranks were ready: %v", l.args[0], command.ProcessState))
-		})
+		p.started = append(p.started, process)
+		go func() { fail(fmt.Errorf("%s %s before its ranks were ready", l.args[0], process.Fate())) }()
 	}
 	for range size {
 		if err := p.accept(listener); err != nil {
@@ -167,7 +156,15 @@ func (p *processes) Close() {
 			_ = conn.Close()
 		}
 	}
-	defer p.kill()
-	defer time.AfterFunc(exitGrace, p.kill).Stop()
-	p.running.Wait()
+	defer time.AfterFunc(exitGrace, p.end).Stop()
+	for _, process := range p.started {
+		process.Wait()
+	}
+}
+
+// end uses SIGTERM, which mpirun passes on.
+func (p *processes) end() {
+	for _, process := range p.started {
+		process.End(syscall.SIGTERM, exitGrace)
+	}
 }

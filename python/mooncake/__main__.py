@@ -1,19 +1,34 @@
-"""`python -m mooncake`: the commands that need PyTorch."""
+"""`python -m mooncake`: the commands that need PyTorch, and a way to those that do not."""
 
 import argparse
-import importlib
+import os
+import shutil
 import sys
+import sysconfig
 
 
-def main(argv: list[str]) -> int | None:
+def become_go_command(argv: list[str]) -> int:
+    """Replace this process with the `mooncake` command, so that signals and the exit status are its own."""
+    folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+    command = shutil.which("mooncake", path=os.pathsep.join(folders))
+    if command is None:
+        print("the package's `mooncake` command is neither beside this Python nor on PATH", file=sys.stderr)
+        return 1
+    os.execv(command, [command, *argv])
+
+
+def main(argv: list[str]) -> int:
     if argv[:1] == ["bench"]:
-        status: int | None = importlib.import_module("mooncake.bench").main(argv[1:])
-        return status
+        return become_go_command(["bench-pytorch", "--python", sys.executable, *argv[1:]])
+    if argv[:1] in (["run"], ["store"]):
+        return become_go_command(argv)
 
     parser = argparse.ArgumentParser(prog="python -m mooncake")
     commands = parser.add_subparsers(required=True, dest="command")
     commands.add_parser("build", help="compile the shim for this PyTorch now, not at first use")
     commands.add_parser("bench", help="time collectives through PyTorch, beside a peer")
+    commands.add_parser("run", help="start the ranks of a job on this host, and keep survivors running")
+    commands.add_parser("store", help="serve a store that outlives every rank")
     parser.parse_args(argv)
 
     from mooncake import _build

@@ -41,7 +41,7 @@ func (m *Machine) succeed(r *round) bool {
 	}
 	kept := m.possiblyCommitted(latest.Entries, r)
 	if !m.throughout(kept, view.quorum, r.answeredBy) {
-		if m.now < m.settled {
+		if m.settling > 0 {
 			// A message that gives the true reason may be waiting.
 			return false
 		}

@@ -17,6 +17,8 @@ const (
 	// linger is how long after the timeout a silence is blamed on the link. By then the leader has
 	// evicted a frozen member, and the other links that broke at that time have shown.
 	linger = 200 * time.Millisecond
+	// settlingStep is the most running time that one Tick proves.
+	settlingStep = 20 * time.Millisecond
 	// guestMemory is how long a joiner that is not admitted is remembered after its last sign.
 	guestMemory = time.Minute
 )
@@ -30,8 +32,9 @@ type clock struct {
 	due    time.Duration
 	// overslept is when this member last woke from a gap of a whole failure timeout.
 	overslept time.Duration
-	// settled is when the word of an eviction that it may have missed will have arrived.
-	settled time.Duration
+	// settling is how much longer it must run until the word of an eviction that it may have
+	// missed has arrived. Until then it does not go on without a majority.
+	settling time.Duration
 }
 
 // peer is what a machine knows of a member or of a joiner.
@@ -87,6 +90,7 @@ func (m *Machine) Heard(at time.Duration, from Member) {
 // Tick looks for silent members, and returns the latest time for the next Tick.
 func (m *Machine) Tick(now time.Duration) (next time.Duration) {
 	m.advance(now)
+	m.settling -= min(m.settling, m.now-m.ticked, settlingStep)
 	m.ticked, m.due = m.now, m.now+m.HeartbeatPeriod()
 	m.forgetGuests()
 	m.step()
@@ -99,8 +103,8 @@ func (m *Machine) Tick(now time.Duration) (next time.Duration) {
 			next = min(next, p.quietSince+m.patience(p))
 		}
 	}
-	if m.settled > m.now {
-		next = min(next, m.settled)
+	if m.settling > 0 {
+		next = min(next, m.now+settlingStep)
 	}
 	return next
 }
@@ -114,7 +118,7 @@ func (m *Machine) advance(now time.Duration) {
 	}
 	m.due = m.now
 	if gap >= stall {
-		m.settled = m.now + MinFailureTimeout
+		m.settling = MinFailureTimeout
 	}
 	if gap >= m.timeout {
 		m.overslept = m.now
@@ -162,7 +166,7 @@ func (m *Machine) end(who Member, cause string, readAt time.Duration) {
 	p.ended, p.cause = true, cause
 	p.trusted = m.quiet(p) < m.timeout && p.heard > m.overslept
 	if readAt-p.heard >= stall {
-		m.settled = m.now + MinFailureTimeout
+		m.settling = MinFailureTimeout
 	}
 }
 

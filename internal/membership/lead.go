@@ -107,7 +107,7 @@ func (m *Machine) commit(r *round) bool {
 		m.lead.round = nil
 		return true
 	}
-	if m.now < m.settled && !m.throughout(m.lead.kept, view.majority, r.answeredBy) {
+	if m.settling > 0 && !m.throughout(m.lead.kept, view.majority, r.answeredBy) {
 		return false
 	}
 	// The leader accepts last. Until then its word shows a successor that nothing was committed.

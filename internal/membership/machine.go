@@ -56,7 +56,7 @@ func Found(now time.Duration, self Member, founders []Member, failureTimeout tim
 
 // Await starts a joiner's machine. The first entry that it applies is its own Admit.
 func Await(now time.Duration, self Member, failureTimeout time.Duration) *Machine {
-	m := &Machine{peers: map[uint64]*peer{}, clock: clock{now: now, ticked: now, overslept: math.MinInt64, settled: now}}
+	m := &Machine{peers: map[uint64]*peer{}, clock: clock{now: now, ticked: now, overslept: math.MinInt64}}
 	m.SetFailureTimeout(failureTimeout)
 	m.due = now + m.HeartbeatPeriod()
 	m.self = m.track(self)
@@ -118,8 +118,8 @@ func (m *Machine) Admit(now time.Duration, who Member, linked []uint64) {
 	if !m.turnAway(who) && m.lead != nil && m.resident(who.ID) == nil {
 		joiner := m.track(who)
 		joiner.alive(m.now)
-		others := slices.DeleteFunc(m.lead.knocks, func(k knock) bool { return k.joiner == joiner })
-		m.lead.knocks = append(others, knock{joiner, slices.Sorted(slices.Values(linked))})
+		m.lead.knocks = slices.DeleteFunc(m.lead.knocks, func(k knock) bool { return k.joiner == joiner })
+		m.lead.knocks = append(m.lead.knocks, knock{joiner, slices.Sorted(slices.Values(linked))})
 	}
 	m.step()
 }

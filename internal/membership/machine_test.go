@@ -112,7 +112,7 @@ func TestSleeperDoesNotOutliveTheJob(t *testing.T) {
 	j.crash(0, 1)
 	j.queue, j.stopped[2] = nil, false
 	j.notice(2, 0, 1)
-	j.wait(100 * ms)
+	j.wait(200 * ms)
 	j.expectOut("no quorum", 2)
 }
 

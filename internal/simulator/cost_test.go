@@ -30,7 +30,7 @@ func TestCost(t *testing.T) {
 			w.found(size)
 			w.pass(100 * time.Millisecond)
 			c.event(w)
-			w.await(patience, w.unsettled)
+			w.await(w.unsettled)
 			t.Logf("%d ranks, %s: %d messages, %d hops", size, c.name, w.record.messages, w.record.hops)
 			if len(w.record.log) != 1 || w.record.messages > c.perRank*len(w.processes) || w.record.hops > c.mostHops {
 				t.Errorf("%s: want 1 entry, and at most %d messages a rank and %d hops", c.name, c.perRank, c.mostHops)

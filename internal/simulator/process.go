@@ -68,13 +68,12 @@ func (w *world) found(size int) {
 }
 
 // join starts a process that knocks until it is admitted.
-func (w *world) join(rank int) *process {
+func (w *world) join(rank int) {
 	p := w.spawn(rank)
 	w.log("%v starts", p)
 	p.machine = membership.Await(w.now, p.Member, p.timeout)
 	p.tickIn(0)
 	p.knock()
-	return p
 }
 
 func (p *process) knock() {

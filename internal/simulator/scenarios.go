@@ -51,12 +51,12 @@ func run(options Options, scenario func(w *world, size int)) (err error) {
 
 // settle waits for the end of all recovery, and checks that the job then still works.
 func (w *world) settle() {
-	w.await(patience, w.unsettled)
+	w.await(w.unsettled)
 	for _, p := range w.those((*process).member) {
 		p.post("last", nil)
 		p.drain()
 	}
-	w.await(patience, w.unsettled)
+	w.await(w.unsettled)
 }
 
 // expectSpared checks that only the given processes and the dead ones are out or evicted.
@@ -130,7 +130,7 @@ func evictionsOnly(w *world, size int) {
 	a, b := w.processes[0], w.processes[1+w.IntN(size-1)]
 	pick(w, func() { a.evict(b) }, func() { b.evict(a) })()
 	w.pass(w.latency)
-	w.await(patience, func() string {
+	w.await(func() string {
 		if a.member() && b.member() {
 			return fmt.Sprintf("%v and %v are both members", a, b)
 		}

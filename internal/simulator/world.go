@@ -71,9 +71,9 @@ func (w *world) pass(duration time.Duration) {
 	w.now = end
 }
 
-// await lets time pass until nothing is amiss, and fails with what still is after the limit.
-func (w *world) await(limit time.Duration, amiss func() string) {
-	for end, step := w.now+limit, time.Millisecond; amiss() != ""; step = min(2*step, 100*time.Millisecond) {
+// await lets time pass until nothing is amiss, and fails with what still is when patience ends.
+func (w *world) await(amiss func() string) {
+	for end, step := w.now+patience, time.Millisecond; amiss() != ""; step = min(2*step, 100*time.Millisecond) {
 		if w.now >= end {
 			w.fail("no progress: %s", amiss())
 		}

@@ -81,19 +81,32 @@ func (s foreignStore) Set(_ context.Context, key string, value []byte) error {
 	return nil
 }
 
+func (s foreignStore) peek(key string) (value []byte, found bool, err error) {
+	name := C.CString(key)
+	defer C.free(unsafe.Pointer(name))
+	var first unsafe.Pointer
+	var bytes C.int64_t
+	if !C.store_peek(s.store, name, &first, &bytes) { //nolint:gocritic // It sees the pointer checks that cgo generates.
+		return nil, false, errStore
+	}
+	return C.GoBytes(first, C.int(bytes)), first != nil, nil
+}
+
+func (s foreignStore) Check(_ context.Context, keys ...string) (bool, error) {
+	for _, key := range keys {
+		if _, found, err := s.peek(key); !found {
+			return false, err
+		}
+	}
+	return true, nil
+}
+
 // Get polls, because nothing could end a wait inside the foreign store.
 func (s foreignStore) Get(ctx context.Context, key string) ([]byte, error) {
 	const longestPause = 50 * time.Millisecond
-	name := C.CString(key)
-	defer C.free(unsafe.Pointer(name))
 	for pause := 200 * time.Microsecond; ; pause = min(pause*3/2, longestPause) {
-		var value unsafe.Pointer
-		var bytes C.int64_t
-		if !C.store_peek(s.store, name, &value, &bytes) { //nolint:gocritic // It sees the pointer checks that cgo generates.
-			return nil, errStore
-		}
-		if value != nil {
-			return C.GoBytes(value, C.int(bytes)), nil
+		if value, found, err := s.peek(key); found || err != nil {
+			return value, err
 		}
 		if err := ctx.Err(); err != nil {
 			return nil, err

@@ -74,7 +74,7 @@ func NewBuffer(ctx context.Context, group *pg.Group, config Config) (*Buffer, er
 func (b *Buffer) Rank() int { return b.team.Rank() }
 
 // Size returns the number of ranks.
-func (b *Buffer) Size() int { return b.team.Size() }
+func (b *Buffer) Size() int { return b.team.Seating().Size }
 
 // Dispatch sends each token to its experts, and receives the tokens for this rank's.
 //

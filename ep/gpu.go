@@ -90,7 +90,7 @@ func (g *gpuPlane) open(ctx context.Context, ordinal, wanted int) error {
 		return err
 	}
 	g.plane.Store(plane)
-	err = plane.Map(ctx, g.team.View().Others...)
+	err = plane.Install(ctx, g.team.View(0).Seats...)
 	// Two blocks fit on a multiprocessor, so this leaves half of a shared GPU for other work.
 	g.blocks = plane.Share()
 	return err

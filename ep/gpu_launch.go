@@ -19,7 +19,7 @@ func pointer[T any](view tensor.View) layout.Ptr[T] {
 
 func (g *gpuPlane) run(ctx context.Context, c *call, number uint64, h halves) error {
 	if h.sends {
-		g.host.window.Signal(g.team.View().Others, enqueuedAt, number)
+		g.host.window.Signal(g.team.View(0).Others, enqueuedAt, number)
 	}
 	if h.sends && c.zeroCopy() {
 		if err := g.mapPeers(ctx, g.windowFor(c.shape()), number); err != nil {
@@ -54,7 +54,7 @@ func (g *gpuPlane) arguments(c *call, number uint64, h halves) layout.ExpertArgs
 		Receipt: layout.Ptr[layout.Receipt](routes), Routes: layout.Ptr[layout.Route](routes + uint64(receiptBytes)),
 		Returns:   layout.Ptr[layout.Return](routes + uint64(s.returnsAt())),
 		Signature: c.signature(), Shape: s.signature(), SlotBytes: uint64(g.slotBytes()), LimitNanos: uint64(max(c.Timeout, 0)),
-		Rank: int32(g.team.Rank()), Size: int32(g.team.Size()), Tokens: int32(c.tokens), TopK: int32(c.topK),
+		Rank: int32(g.team.Rank()), Size: int32(g.team.Seating().Size), Tokens: int32(c.tokens), TopK: int32(c.topK),
 		Hidden: int32(s.Hidden), Experts: int32(s.Experts), MaxTokens: int32(s.MaxTokens),
 		Ticket: number, Sends: h.sends, Receives: h.receives,
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/memfd"
+	"github.com/mooncake-go/mooncake/internal/roster"
 	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
 	"github.com/mooncake-go/mooncake/tensor"
 )
@@ -37,7 +38,7 @@ func (b *board) has(areaBytes int) bool {
 
 // agreeOnBytes returns the most that any rank wants, so that windows match even if calls do not.
 func (h *hostPlane) agreeOnBytes(ctx context.Context, wanted int) (int, error) {
-	others := h.team.View().Others
+	others := h.team.View(0).Others
 	h.window.Signal(others, wantedAt, uint64(wanted))
 	if err := h.window.Await(ctx, others, wantedAt, 1, h.team.Timeout); err != nil {
 		return 0, err
@@ -94,11 +95,15 @@ func (g *gpuPlane) mapPeers(ctx context.Context, w *combineWindow, number uint64
 	if w.mapped {
 		return nil
 	}
-	others := g.team.View().Others
+	others := g.team.View(0).Others
 	if err := g.host.window.Await(ctx, others, enqueuedAt, number, g.team.Timeout); err != nil {
 		return err
 	}
 	ready := slices.DeleteFunc(slices.Clone(others), func(other int) bool { return !g.host.board(other).has(w.areaBytes) })
 	w.mapped = len(ready) == len(others)
-	return w.window.Map(ctx, ready...)
+	var seats []roster.Seat
+	for _, rank := range ready {
+		seats = append(seats, g.team.Seating().Seats[rank])
+	}
+	return w.window.Install(ctx, seats...)
 }

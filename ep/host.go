@@ -71,14 +71,17 @@ type hostPlane struct {
 }
 
 func openHost(ctx context.Context, team *node.Team, bytes int) (_ *hostPlane, err error) {
-	h := &hostPlane{team: team, areaBytes: max(leastAreaBytes, aligned(bytes)), others: make([]int, 0, team.Size())}
+	h := &hostPlane{team: team, areaBytes: max(leastAreaBytes, aligned(bytes)), others: make([]int, 0, team.Seating().Size)}
 	h.timeout = func() time.Duration {
 		if h.limit > 0 {
 			return min(h.limit, team.Timeout())
 		}
 		return team.Timeout()
 	}
-	h.window, err = shm.Open(ctx, team, "experts", h.areaAt(layout.ExpertSlots+combineAreas))
+	h.window, err = shm.Open(team, "experts", h.areaAt(layout.ExpertSlots+combineAreas))
+	if err == nil {
+		err = h.window.Reach(ctx, team.View(0).Seats...)
+	}
 	return h, err
 }
 
@@ -121,7 +124,7 @@ func (h *hostPlane) admit(_ context.Context, c *call) error {
 
 func (h *hostPlane) run(ctx context.Context, c *call, number uint64, halves halves) error {
 	h.slot, h.limit = int(number%layout.ExpertSlots), c.Timeout
-	h.stamp = uint64(h.team.View().Attempt)<<layout.AttemptShift | number
+	h.stamp = number
 	if halves.sends {
 		if err := h.send(ctx, c, halves); err != nil || !halves.receives {
 			return err
@@ -174,7 +177,7 @@ func (h *hostPlane) send(ctx context.Context, c *call, halves halves) error {
 	}
 	h.findOthers(active)
 	clear(own.active[:])
-	for _, member := range h.team.View().Members {
+	for _, member := range h.team.View(0).Members {
 		if active(member) {
 			own.active[member/64] |= 1 << (member % 64)
 		}
@@ -194,7 +197,7 @@ func (h *hostPlane) send(ctx context.Context, c *call, halves halves) error {
 
 func (h *hostPlane) findOthers(active func(rank int) bool) {
 	h.others = h.others[:0]
-	for _, other := range h.team.View().Others {
+	for _, other := range h.team.View(0).Others {
 		if active(other) {
 			h.others = append(h.others, other)
 		}
@@ -202,7 +205,7 @@ func (h *hostPlane) findOthers(active func(rank int) bool) {
 }
 
 func (h *hostPlane) signal(flagAt int) {
-	h.window.Signal(h.team.View().Others, h.slot*headBytes+flagAt, h.stamp)
+	h.window.Signal(h.team.View(0).Others, h.slot*headBytes+flagAt, h.stamp)
 }
 
 // await waits for the active peers. A rank that gives up is out of step for good, and leaves the team.

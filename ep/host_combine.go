@@ -22,7 +22,7 @@ func (h *hostPlane) admitCombine(c *call) error {
 	var staged int
 	for _, rows := range tensor.Elements[int64](handle.Ranges.Bytes()) {
 		first, count := unpack(rows)
-		if first+count > h.team.Size()*s.MaxTokens {
+		if first+count > h.team.Seating().Size*s.MaxTokens {
 			return otherHandle(c.tokens, c.topK)
 		}
 		staged += count
@@ -36,7 +36,7 @@ func (c *call) readsOwnRowsInPlace(h halves) bool { return !c.zeroCopy() && h.se
 // sendCombine fills the table with the first row of each expert and owner, and stages the rows that
 // cannot be read in place.
 func (h *hostPlane) sendCombine(c *call, halves halves) {
-	rank, size, s := h.team.Rank(), h.team.Size(), c.shape()
+	rank, size, s := h.team.Rank(), h.team.Seating().Size, c.shape()
 	own, table, rowBytes := h.head(rank), h.table(rank), 2*s.Hidden
 	own.detail, own.rowsAt = c.received.Handle.receipt().Call, h.areaAt(h.slot)+layout.TableBytes
 	if c.zeroCopy() {
@@ -57,7 +57,7 @@ func (h *hostPlane) sendCombine(c *call, halves halves) {
 }
 
 func (h *hostPlane) receiveCombine(c *call, halves halves) {
-	rank, size, s := h.team.Rank(), h.team.Size(), c.shape()
+	rank, size, s := h.team.Rank(), h.team.Seating().Size, c.shape()
 	own, local, routes := h.head(rank), s.Experts/size, c.received.Handle.Routes.Bytes()[receiptBytes:]
 	ids, weights := tensor.Elements[int64](c.ids.Bytes()), tensor.Elements[float32](c.weights.Bytes())
 	sums := tensor.Elements[tensor.BF16](c.sum.Bytes())

@@ -44,7 +44,7 @@ func (h *hostPlane) sendDispatch(c *call) {
 	own, slot, counts := h.head(rank), h.slotOf(rank), h.table(rank)[:s.Experts]
 	own.detail = uint64(c.tokens)<<32 | uint64(c.topK)
 	clear(counts)
-	routes, local := slot[layout.TableBytes:][:c.tokens*c.topK*routeBytes], s.Experts/h.team.Size()
+	routes, local := slot[layout.TableBytes:][:c.tokens*c.topK*routeBytes], s.Experts/h.team.Seating().Size
 	for token := range c.tokens {
 		ids := tensor.Elements[int64](c.ids.Bytes())[token*c.topK:][:c.topK]
 		for k, id := range ids {
@@ -68,7 +68,7 @@ func (h *hostPlane) sendDispatch(c *call) {
 }
 
 func (h *hostPlane) receiveDispatch(c *call, number uint64) {
-	rank, size, s, out := h.team.Rank(), h.team.Size(), c.shape(), &c.received
+	rank, size, s, out := h.team.Rank(), h.team.Seating().Size, c.shape(), &c.received
 	own, local := h.head(rank), s.Experts/size
 	counts, ranges := tensor.Elements[int32](out.Counts.Bytes()), tensor.Elements[int64](out.Handle.Ranges.Bytes())
 	clear(counts)
@@ -92,7 +92,7 @@ func (h *hostPlane) receiveDispatch(c *call, number uint64) {
 // expand copies a source's tokens to the rows of each local expert that they picked.
 func (h *hostPlane) expand(c *call, source int) {
 	s, out := c.shape(), &c.received
-	local, capacity := s.Experts/h.team.Size(), h.team.Size()*s.MaxTokens
+	local, capacity := s.Experts/h.team.Seating().Size, h.team.Seating().Size*s.MaxTokens
 	slot, detail := h.slotOf(source), h.head(source).detail
 	tokens, topK := int(detail>>32), int(uint32(detail))
 	rowBytes, groups := s.Hidden*out.X.DType().Size(), s.scalesPerRow()

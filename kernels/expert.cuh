@@ -99,7 +99,7 @@ __device__ __forceinline__ bool begin_turn(const ExpertArgs& args) {
     for (int slot = 0; slot < kExpertSlots; ++slot) prefetch_l2(&args.window->signals[slot][rank]);
     const uint64_t last = args.window->calls;
     const uint64_t call = args.sends ? last + 1 : has_slot(args, last) ? last : last - 1;
-    const uint64_t stamp = args.link->attempt << kAttemptShift | call;
+    const uint64_t stamp = call;
     const int slot = call % kExpertSlots;
     uint8_t* window = args.link->windows[rank];
     bool active = !args.active || ((args.active[rank] != 0) & (args.active[args.rank] != 0));

@@ -11,11 +11,11 @@ import (
 	"github.com/mooncake-go/mooncake/internal/collective"
 	"github.com/mooncake-go/mooncake/internal/cuda"
 	"github.com/mooncake-go/mooncake/internal/fault"
-	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/node"
 	"github.com/mooncake-go/mooncake/internal/p2p"
 	"github.com/mooncake-go/mooncake/internal/task"
 	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
+	"github.com/mooncake-go/mooncake/tensor"
 )
 
 // devicePlane is a group's GPU side. It is set up by the first GPU call, so that a group which
@@ -23,14 +23,18 @@ import (
 type devicePlane struct {
 	team *node.Team
 	// plane is nil before the first call and after close.
-	plane atomic.Pointer[nvlink.Plane]
+	plane atomic.Pointer[gpuPlane]
 
 	// mu is held while work is enqueued.
-	mu          sync.Mutex
-	collectives *collective.Device
-	transfers   *p2p.Device
+	mu   sync.Mutex
+	mask tensor.View
 	// forks counts those that use the side stream without holding mu.
 	forks sync.WaitGroup
+}
+
+type gpuPlane struct {
+	*collective.Device
+	transfers *p2p.Device
 }
 
 // attach returns the stream for the driver. On an ArgumentError it returns the group's own stream,
@@ -56,15 +60,15 @@ func (d *devicePlane) open(ordinal int) error {
 	if err != nil {
 		return err
 	}
-	if d.collectives, err = collective.NewDevice(d.team, device); err != nil {
+	plane := &gpuPlane{}
+	if plane.transfers, err = p2p.NewDevice(d.team, device); err != nil {
 		return err
 	}
-	if d.transfers, err = p2p.NewDevice(d.team, device, collective.DeviceWindowBytes); err != nil {
-		return err
+	if plane.Device, err = collective.OpenDevice(d.team, device); err != nil {
+		return errors.Join(err, plane.transfers.Close())
 	}
-	plane, err := nvlink.OpenPlane(d.team, device, "gpu", collective.DeviceWindowBytes+p2p.DeviceWindowBytes(d.team.Size()))
 	d.plane.Store(plane)
-	return err
+	return d.giveMask()
 }
 
 func (d *devicePlane) collective(ctx context.Context, stream gpu.Stream, c *collective.Call) error {
@@ -75,9 +79,9 @@ func (d *devicePlane) collective(ctx context.Context, stream gpu.Stream, c *coll
 		return refusal
 	}
 	if refusal != nil {
-		*c = collective.Refusal(d.team.Rank(), d.team.Size())
+		*c = collective.Refusal(d.team.Rank(), "")
 	}
-	if err := d.collectives.Launch(ctx, d.plane.Load(), s, c); err != nil {
+	if err := d.plane.Load().Launch(ctx, s, c); err != nil {
 		return err
 	}
 	if refusal != nil || c.Kind == collective.Refused {
@@ -87,7 +91,7 @@ func (d *devicePlane) collective(ctx context.Context, stream gpu.Stream, c *coll
 }
 
 func (d *devicePlane) refuse(ctx context.Context, stream gpu.Stream) {
-	c := collective.Refusal(d.team.Rank(), d.team.Size())
+	c := collective.Refusal(d.team.Rank(), "")
 	_ = d.collective(ctx, stream, &c)
 }
 
@@ -98,11 +102,8 @@ func (d *devicePlane) transfer(ctx context.Context, stream gpu.Stream, m p2p.Mes
 	if s.Device == nil {
 		return nil, refusal
 	}
-	if err := d.plane.Load().Map(ctx, m.Peer); err != nil {
-		return nil, err
-	}
 	m.Refused = m.Refused || refusal != nil
-	transfer, err := d.transfers.Post(d.plane.Load().Window, s, m, willJoin && !m.Refused)
+	transfer, err := d.plane.Load().transfers.Post(ctx, s, m, willJoin && !m.Refused)
 	if err == nil && m.Refused && transfer.Captured() {
 		// Nothing else will join a refusal, and a graph must.
 		err = transfer.Join(ctx, s)
@@ -135,20 +136,30 @@ func (d *devicePlane) fork(stream gpu.Stream, calls func(gpu.Stream) error) (*nv
 	return launch, err
 }
 
-// takeError returns the group's failure, or else a kernel's report, which it returns only once.
+// takeError returns, once, the error of a GPU call, or else why their results cannot be trusted.
 func (d *devicePlane) takeError() error {
-	window := d.plane.Load()
-	if window == nil {
+	plane := d.plane.Load()
+	if plane == nil {
 		return d.team.Err()
 	}
-	words, reported := window.NextReport()
-	switch {
-	case !reported:
-		return window.Err()
-	case words[0] == layout.ReportTransferDiffers:
-		return p2p.ReportedError(words)
+	if err := plane.Err(); err != nil {
+		return err
 	}
-	return collective.ReportedError(words)
+	return plane.transfers.Err()
+}
+
+// unreportedMismatch passes over the losses, which are no news to a rank that is leaving.
+func (d *devicePlane) unreportedMismatch() error {
+	for d.team.Err() == nil {
+		err := d.takeError()
+		if _, lost := errors.AsType[*LostError](err); !lost {
+			if mismatch, ok := errors.AsType[*MismatchError](err); ok {
+				return mismatch
+			}
+			break
+		}
+	}
+	return nil
 }
 
 func (d *devicePlane) drain(ctx context.Context) error {
@@ -164,7 +175,7 @@ func (d *devicePlane) drain(ctx context.Context) error {
 		if d.plane.Load() == nil {
 			return true, nil
 		}
-		if done, err := d.transfers.JoinedAreDone(); !done {
+		if done, err := d.plane.Load().transfers.JoinedAreDone(); !done {
 			return false, err
 		}
 		return d.plane.Load().Order.Last().Done()
@@ -180,5 +191,5 @@ func (d *devicePlane) close() error {
 		return nil
 	}
 	d.forks.Wait()
-	return errors.Join(d.transfers.Close(), plane.Close())
+	return errors.Join(plane.transfers.Close(), plane.Close())
 }

@@ -7,8 +7,12 @@ type (
 	ArgumentError = fault.ArgumentError
 	// MismatchError says that two ranks made calls that do not fit together, and shows both.
 	MismatchError = fault.MismatchError
-	// LostError names ranks that a call needed, and that have died, left or given up.
+	// LostError names ranks that have died, left or given up. A collective has finished without them.
 	LostError = fault.LostError
+	// InactiveError says that this rank was evicted or deactivated, and must Join to make calls again.
+	InactiveError = fault.InactiveError
+	// RejectedError says why an activation or a deactivation was not made.
+	RejectedError = fault.RejectedError
 	// TimeoutError names live ranks that did not do their part within the group's timeout.
 	TimeoutError = fault.TimeoutError
 )

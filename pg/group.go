@@ -1,6 +1,7 @@
 package pg
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"github.com/mooncake-go/mooncake/internal/node"
 	"github.com/mooncake-go/mooncake/internal/p2p"
 	"github.com/mooncake-go/mooncake/internal/task"
+	"github.com/mooncake-go/mooncake/rendezvous"
 	"github.com/mooncake-go/mooncake/tensor"
 )
 
@@ -31,19 +33,25 @@ type Group struct {
 type shared struct {
 	team        *node.Team
 	queue       *task.Queue
-	collectives *collective.Host
+	collectives collective.SharedHost
 	transfers   *p2p.Host
 	device      devicePlane
+	mask        gpuMask
 	oneKind     bool
-	closing     sync.Once
+	// launch is nil unless InitFromEnv made the group.
+	launch *rendezvous.Launch
+	// refusals counts those that are queued or running.
+	refusals atomic.Int32
+	leaving  atomic.Bool
+	closing  sync.Once
 	// drained says that closing let every collective finish first.
 	drained atomic.Bool
 }
 
-func open(ctx context.Context, team *node.Team, oneKind bool) (_ *Group, err error) {
-	s := &shared{team: team, oneKind: oneKind, queue: task.NewQueue(team.Err), device: devicePlane{team: team}}
-	if s.collectives, err = collective.OpenHost(ctx, team); err == nil {
-		if s.transfers, err = p2p.OpenHost(ctx, team); err != nil {
+func open(team *node.Team, oneKind bool) (_ *Group, err error) {
+	s := &shared{team: team, oneKind: oneKind, queue: task.NewQueue(team.Failure), device: devicePlane{team: team}}
+	if s.collectives, err = collective.OpenHost(team); err == nil {
+		if s.transfers, err = p2p.OpenHost(team); err != nil {
 			s.collectives.Close()
 		}
 	}
@@ -56,9 +64,6 @@ func open(ctx context.Context, team *node.Team, oneKind bool) (_ *Group, err err
 
 // Rank returns this process's rank in the group.
 func (g *Group) Rank() int { return g.team.Rank() }
-
-// Size returns the number of ranks.
-func (g *Group) Size() int { return g.team.Size() }
 
 // Timeout returns how long a call waits for a live rank.
 func (g *Group) Timeout() time.Duration { return g.team.Timeout() }
@@ -88,20 +93,23 @@ func (g *Group) On(stream gpu.Stream) *Group {
 func (g *Group) onGPU() bool { return g.stream.Device != tensor.Host }
 
 func (g *Group) run(ctx context.Context, c *collective.Call) error {
-	if err := c.Check(g.Rank(), g.Size(), g.stream.Device); err != nil {
+	s := g.team.Seating()
+	place := collective.Place{Rank: g.Rank(), Size: s.Size, Capacity: s.Capacity, Alone: s.Local, Device: g.stream.Device}
+	if err := c.Check(place); err != nil {
 		return g.Refuse(ctx, g.checkKind(err))
 	}
 	if g.onGPU() {
 		return g.device.collective(ctx, g.stream, c)
 	}
-	if g.inTurn {
-		return g.collectives.Run(ctx, c)
+	if !g.inTurn {
+		if err := g.queue.Enter(ctx); err != nil {
+			return g.team.Abandon(err)
+		}
+		defer g.queue.Leave()
 	}
-	if err := g.queue.Enter(ctx); err != nil {
-		return g.team.Abandon(err)
-	}
-	defer g.queue.Leave()
-	return g.collectives.Run(ctx, c)
+	err := g.collectives.Run(ctx, c)
+	g.showMask()
+	return err
 }
 
 // checkKind abandons the group if a call was refused for having host memory on a GPU handle, or the
@@ -121,10 +129,32 @@ func (g *Group) Refuse(ctx context.Context, reason error) error {
 		g.device.refuse(ctx, g.stream)
 		return reason
 	}
-	return g.exclusively(ctx, func(g *Group) error {
-		g.collectives.Refuse(ctx, fmt.Sprint(reason))
+	refusal := collective.Refusal(g.Rank(), fmt.Sprint(reason))
+	if g.inTurn {
+		_ = g.collectives.Run(ctx, &refusal)
 		return reason
+	}
+	// It waits for the peers as any call does, but its caller need not.
+	g.refusals.Add(1)
+	g.queue.Start(untilLeaving{context.Background(), g.shared}, func(ctx context.Context) error {
+		defer g.refusals.Add(-1)
+		return g.collectives.Run(ctx, &refusal)
 	})
+	return reason
+}
+
+// untilLeaving ends when the group is shut down with nothing but refusals left to do.
+type untilLeaving struct {
+	context.Context
+	group *shared
+}
+
+func (u untilLeaving) Err() error {
+	// The refusal that asks is running, and the shutdown's own job is waiting.
+	if u.group.leaving.Load() && u.group.queue.Waiting() <= int(u.group.refusals.Load()) {
+		return ErrClosed
+	}
+	return nil
 }
 
 // exclusively runs host collectives that no other may come between.
@@ -139,9 +169,14 @@ func (g *Group) exclusively(ctx context.Context, calls func(*Group) error) error
 	return calls(&Group{shared: g.shared, stream: g.stream, inTurn: true})
 }
 
-// Err returns the error that made the group unusable, or one of a GPU call that no other call has
-// returned yet. It does not wait.
-func (g *Group) Err() error { return g.device.takeError() }
+// Err returns the error of a GPU call that no other call has returned yet, or else why this rank can
+// make no calls. It does not wait.
+func (g *Group) Err() error {
+	if err := g.device.takeError(); err != nil {
+		return err
+	}
+	return g.team.Err()
+}
 
 // Synchronize waits for the collectives that were started or enqueued, and for the GPU sends and
 // receives that a stream waits for. Then it returns Err. It does not see replays of graphs.
@@ -163,7 +198,7 @@ func (g *Group) drain(ctx context.Context) error {
 }
 
 // Abort ends every call that is running, also from another goroutine, and makes the group unusable.
-// Peers that wait for this rank get a LostError. The group must still be closed.
+// Its peers lose this rank, and go on. The group must still be closed.
 // It also aborts the expert buffers that were made on the group.
 func (g *Group) Abort() { g.team.Abort() }
 
@@ -176,11 +211,10 @@ func (g *Group) Close() error { return g.Shutdown(context.Background()) }
 // Graphs that hold the group's calls must not be replayed afterwards.
 func (g *Group) Shutdown(ctx context.Context) (err error) {
 	g.closing.Do(func() {
+		g.leaving.Store(true)
 		err = g.drain(ctx)
 		g.drained.Store(err == nil)
-		if mismatch, ok := errors.AsType[*MismatchError](g.Err()); ok && err == nil {
-			err = mismatch
-		}
+		err = cmp.Or(err, g.device.unreportedMismatch())
 		_ = g.team.Abandon(ErrClosed)
 		g.queue.Seize()
 		g.collectives.Close()
@@ -189,7 +223,12 @@ func (g *Group) Shutdown(ctx context.Context) (err error) {
 		if failure := g.device.close(); err == nil {
 			err = failure
 		}
+		g.mask.used.Store(false)
 		g.team.Close()
+		if g.launch != nil {
+			// The store has done its job, however it ends.
+			_ = g.launch.Close()
+		}
 	})
 	return err
 }

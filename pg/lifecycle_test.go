@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -73,6 +74,10 @@ func (s *mapStore) Get(ctx context.Context, key string) ([]byte, error) {
 		}
 	}
 	return nil, ctx.Err()
+}
+
+func (s *mapStore) Check(_ context.Context, keys ...string) (bool, error) {
+	return !slices.ContainsFunc(keys, func(key string) bool { _, ok := s.Load(key); return !ok }), nil
 }
 
 func TestInitAgainOnTheSameStoreWithOneRankLateLeavesNothing(t *testing.T) {

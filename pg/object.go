@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"context"
 	"encoding/gob"
+	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/mooncake-go/mooncake/gpu"
 	"github.com/mooncake-go/mooncake/internal/fault"
@@ -13,8 +15,9 @@ import (
 
 // AllGatherObjects returns every rank's value, in rank order. Like the other object collectives it
 // takes any value that encoding/gob can encode, and runs on the host even on a handle from On.
+// A rank that is not active has the zero value. The values also come with a LostError.
 func AllGatherObjects[T any](ctx context.Context, g *Group, value T) ([]T, error) {
-	return moveObjects(ctx, g, []T{value}, g.Size(),
+	return moveObjects(ctx, g, []T{value}, everyRank,
 		func(g *Group, dst, src []int64) error { return AllGather(ctx, g, dst, src) },
 		func(g *Group, dst, src [][]byte) error { return AllGatherList(ctx, g, dst, src[0]) })
 }
@@ -23,7 +26,7 @@ func AllGatherObjects[T any](ctx context.Context, g *Group, value T) ([]T, error
 func GatherObjects[T any](ctx context.Context, g *Group, value T, root int) ([]T, error) {
 	taken := 0
 	if g.Rank() == root {
-		taken = g.Size()
+		taken = everyRank
 	}
 	return moveObjects(ctx, g, []T{value}, taken,
 		func(g *Group, dst, src []int64) error { return Gather(ctx, g, dst, src, root) },
@@ -58,10 +61,36 @@ func ScatterObjects[T any](ctx context.Context, g *Group, values []T, root int) 
 }
 
 func only[T any](values []T, err error) (value T, _ error) {
-	if err != nil {
+	if values == nil {
 		return value, err
 	}
-	return values[0], nil
+	return values[0], err
+}
+
+const everyRank = -1
+
+// losses lets an operation of several collectives go on over the survivors.
+type losses struct{ lost *LostError }
+
+// fatal returns the error of a collective, unless it only lost ranks, which it keeps.
+func (l *losses) fatal(err error) error {
+	lost, ok := errors.AsType[*LostError](err)
+	if !ok {
+		return err
+	}
+	if l.lost = lost.With(l.lost); lost.Root {
+		return l.lost
+	}
+	return nil
+}
+
+func (l *losses) includes(rank int) bool { return l.lost != nil && slices.Contains(l.lost.Ranks, rank) }
+
+func (l *losses) err() error {
+	if l.lost == nil {
+		return nil
+	}
+	return l.lost
 }
 
 // box lets gob encode values that it refuses on their own, such as nil pointers.
@@ -80,31 +109,44 @@ func moveObjects[T any](ctx context.Context, g *Group, given []T, taken int,
 		}
 		src[i], srcLengths[i] = encoded.Bytes(), int64(encoded.Len())
 	}
+	byRank := taken == everyRank
+	if byRank {
+		// The call itself may be the first with a rank that was activated.
+		taken = g.Capacity()
+	}
+	var losses losses
 	dst, dstLengths := make([][]byte, taken), make([]int64, taken)
 	if err := g.exclusively(ctx, func(g *Group) error {
-		if err := moveLengths(g, dstLengths, srcLengths); err != nil {
+		if err := losses.fatal(moveLengths(g, dstLengths, srcLengths)); err != nil {
 			return err
 		}
 		for i, length := range dstLengths {
 			// A peer that made another call of the same shape sent something that is no length.
-			if length <= 0 || length > maxObjectBytes {
-				return g.Refuse(ctx, fault.Argument("an encoded object has 1 to %d bytes, not %d", maxObjectBytes, length))
+			if length < 0 || length > maxObjectBytes {
+				return g.Refuse(ctx, fault.Argument("an encoded object has at most %d bytes, not %d", maxObjectBytes, length))
 			}
 			dst[i] = make([]byte, length)
 		}
-		return moveBytes(g, dst, src)
+		err := losses.fatal(moveBytes(g, dst, src))
+		if byRank {
+			taken = g.Size()
+		}
+		return err
 	}); err != nil {
 		return nil, err
 	}
 	values := make([]T, taken)
 	for i := range values {
+		if len(dst[i]) == 0 || (byRank && losses.includes(i)) {
+			continue
+		}
 		var decoded box[T]
 		if err := gob.NewDecoder(bytes.NewReader(dst[i])).Decode(&decoded); err != nil {
 			return nil, fmt.Errorf("mooncake: decoding a peer's object: %w", err)
 		}
 		values[i] = decoded.Value
 	}
-	return values, nil
+	return values, losses.err()
 }
 
 // maxObjectBytes is what encoding/gob can decode.

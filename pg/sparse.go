@@ -55,25 +55,27 @@ func (s *Sparse) check(g *Group) error {
 
 // AllReduceSparse returns the sum of every rank's tensor, with sorted indices that do not repeat.
 // The ranks merge their indices, and then all-reduce their values in the places that this gives them.
+// The survivors' sum also comes with a LostError.
 func AllReduceSparse(ctx context.Context, g *Group, own Sparse) (Sparse, error) {
 	if err := own.check(g); err != nil {
 		return Sparse{}, g.Refuse(ctx, err)
 	}
 	order := own.sortedEntries()
 	sum := Sparse{Shape: own.Shape, Dims: own.Dims}
+	var losses losses
 	if err := g.exclusively(ctx, func(g *Group) error {
-		all, err := own.gatherIndices(ctx, g, order)
+		all, err := own.gatherIndices(ctx, g, order, &losses)
 		if err != nil {
 			return err
 		}
 		merged := union(all, own.Dims)
 		sum.Indices, sum.Count = merged.indices, merged.count
 		sum.Values = own.spread(order, &sum)
-		return AllReduce(ctx, g, sum.Values, Sum)
+		return losses.fatal(AllReduce(ctx, g, sum.Values, Sum))
 	}); err != nil {
 		return Sparse{}, err
 	}
-	return sum, nil
+	return sum, losses.err()
 }
 
 func (s *Sparse) index(entry int) []int64 { return s.Indices[entry*s.Dims:][:s.Dims] }
@@ -99,7 +101,7 @@ func (set *indexSet) add(index []int64) {
 	}
 }
 
-func (s *Sparse) gatherIndices(ctx context.Context, g *Group, order []int) ([]indexSet, error) {
+func (s *Sparse) gatherIndices(ctx context.Context, g *Group, order []int, losses *losses) ([]indexSet, error) {
 	own := indexSet{indices: make([]int64, 0, len(s.Indices))}
 	for _, entry := range order {
 		own.add(s.index(entry))
@@ -110,18 +112,25 @@ func (s *Sparse) gatherIndices(ctx context.Context, g *Group, order []int) ([]in
 	}
 	call := fmt.Sprintf("called sparse all_reduce(%s, shape %v, %d sparse dimensions)", s.Values.DType(), s.Shape, s.Dims)
 	summaries, err := AllGatherObjects(ctx, g, summary{call, own.count})
-	if err != nil {
+	if err := losses.fatal(err); err != nil {
 		return nil, err
 	}
-	sets, indices := make([]indexSet, g.Size()), make([][]int64, g.Size())
+	sets, indices := make([]indexSet, len(summaries)), make([][]int64, len(summaries))
+	first := slices.IndexFunc(summaries, func(s summary) bool { return s.Call != "" })
 	for rank, theirs := range summaries {
-		if theirs.Call != summaries[0].Call {
-			return nil, &MismatchError{Ranks: [2]int{0, rank}, Calls: [2]string{summaries[0].Call, theirs.Call}}
+		if theirs.Call != "" && theirs.Call != summaries[first].Call {
+			return nil, &MismatchError{Ranks: [2]int{first, rank}, Calls: [2]string{summaries[first].Call, theirs.Call}}
 		}
 		indices[rank] = make([]int64, theirs.Count*s.Dims)
 		sets[rank] = indexSet{indices[rank], theirs.Count}
 	}
-	return sets, AllGatherList(ctx, g, indices, own.indices)
+	err = losses.fatal(AllGatherList(ctx, g, indices, own.indices))
+	for rank := range sets {
+		if losses.includes(rank) {
+			sets[rank] = indexSet{}
+		}
+	}
+	return sets, err
 }
 
 func union(sets []indexSet, dims int) indexSet {

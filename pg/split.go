@@ -14,8 +14,10 @@ func Split[D tensor.Data](g *Group, data D, rows int, counts []int) ([]tensor.Vi
 		return nil, fault.Argument("split: %s is not %d rows", whole, rows)
 	case len(counts) == 0 && rows%size != 0:
 		return nil, fault.Argument("split: the shape has %d rows, which do not divide among %d ranks", rows, size)
-	case len(counts) != 0 && len(counts) != size:
+	case len(counts) != 0 && (len(counts) <= g.Rank() || len(counts) > g.Capacity()):
 		return nil, fault.Argument("split: there are %d split sizes, but the group has %d ranks", len(counts), size)
+	case len(counts) != 0:
+		size = len(counts)
 	}
 	parts, width, row := make([]tensor.View, 0, size), whole.Len()/max(rows, 1), 0
 	for rank := range size {

@@ -58,7 +58,7 @@ func recvOf[D tensor.Data](data D, from, tag int) p2p.Message {
 }
 
 func (g *Group) post(ctx context.Context, m p2p.Message, refusal error, willJoin bool) *Work {
-	if err := m.CheckPeer(g.Size(), g.stream.Device); err != nil {
+	if err := m.CheckPeer(g.Capacity(), g.stream.Device); err != nil {
 		return finished(cmp.Or(refusal, err))
 	}
 	refusal = cmp.Or(refusal, g.checkKind(m.CheckData(g.stream.Device)))

@@ -4,11 +4,16 @@
 // stages one step's input in its own window, signals, and waits for the signal of every peer.
 // A signal also says that its sender has seen all signals of the round before, and so holds that
 // step's result. A step is committed, which writes the caller's output, only once all ranks hold
-// it. Until then every input is intact, so that the step could be done again without a lost rank.
+// it. Until then every input is intact, so that the step can be done again without a lost rank.
+// The team's roster rules on a round that does not end, so that all survivors do the same.
 package collective
 
 import (
+	"errors"
+
+	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/reduce"
+	"github.com/mooncake-go/mooncake/internal/roster"
 	"github.com/mooncake-go/mooncake/tensor"
 )
 
@@ -65,15 +70,18 @@ type Reduction struct {
 	FactorAt *tensor.View
 }
 
-// Parts is one view for each rank: those of List, or else equal pieces of Flat.
+// Parts is one view for each of the first ranks: those of List, or else equal pieces of Flat.
 type Parts struct {
-	List []tensor.View
-	Flat tensor.View
-	each int
+	List        []tensor.View
+	Flat        tensor.View
+	each, slots int
 }
 
 func (p *Parts) of(rank int) tensor.View {
-	if p.List != nil {
+	switch {
+	case rank >= p.slots:
+		return tensor.View{}
+	case p.List != nil:
 		return p.List[rank]
 	}
 	return p.Flat.Slice(rank*p.each, (rank+1)*p.each)
@@ -89,9 +97,45 @@ type Call struct {
 
 	// Check sets these.
 	*traits
-	rank, size int
-	dtype      tensor.DType
+	rank  int
+	dtype tensor.DType
+	// alone says that the group has not joined, so that a root elsewhere is not missed.
+	alone  bool
+	reason string
 }
+
+// Refusal returns the call that a rank makes in place of one that it has refused.
+func Refusal(rank int, reason string) Call {
+	return Call{Kind: Refused, traits: &kinds[Refused], rank: rank, reason: reason}
+}
+
+// Outcome adds to the error of a call that finished in a view the loss of its root, whenever that was.
+func (c *Call) Outcome(view *roster.View, err error) error {
+	if !c.rooted() || c.alone {
+		return err
+	}
+	return rootOutcome(c.Root, c.fromRoot, view, err)
+}
+
+func rootOutcome(root int, gives bool, view *roster.View, err error) error {
+	if _, isMember := view.Seat(root); isMember {
+		return err
+	}
+	earlier, isLoss := errors.AsType[*fault.LostError](err)
+	if err != nil && !isLoss {
+		return err
+	}
+	lost := &fault.LostError{Ranks: []int{root}, Cause: "it is not active", Root: gives}
+	for _, absence := range view.Vacated {
+		if absence.Seat.Rank == root {
+			lost.Cause = absence.Cause
+		}
+	}
+	return lost.With(earlier)
+}
+
+// slots returns the rank from which on all have the same part.
+func (c *Call) slots() int { return max(c.Inputs.slots, c.Outputs.slots, c.Root+1) }
 
 func (c *Call) gives(to int) bool {
 	return (!c.fromRoot || c.rank == c.Root) && (!c.toRoot || to == c.Root)
@@ -125,6 +169,6 @@ func (c *Call) taken(from int) tensor.View {
 
 // relays reports whether the call is a reduction that each rank does one shard of, for the others
 // to collect. That costs a round more than reducing everything everywhere, and reads far less.
-func (c *Call) relays(members, directBytes int) bool {
-	return c.reduces && c.even() && members > 2 && c.Input.Size()*(members-1) > directBytes
+func (c *Call) relays(members int) bool {
+	return c.reduces && c.even() && members > 2 && c.Input.Size()*(members-1) > hostDirectBytes
 }

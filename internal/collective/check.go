@@ -13,21 +13,31 @@ import (
 // MaxBytes is the most that one rank can give to or take from another in a call.
 const MaxBytes = 1 << 40
 
-// Check completes a call of the given rank, on the given device, and returns what is wrong with it.
-func (c *Call) Check(rank, size, device int) error {
-	c.traits, c.rank, c.size = &kinds[c.Kind], rank, size
+// Place is where in a group a call is made.
+type Place struct {
+	// Size is the group's as its user sees it, and Capacity the most that it can grow to.
+	Rank, Size, Capacity int
+	// Alone says that the group has not joined.
+	Alone  bool
+	Device int
+}
+
+// Check completes a call, and returns what is wrong with it.
+func (c *Call) Check(place Place) error {
+	device := place.Device
+	c.traits, c.rank, c.alone = &kinds[c.Kind], place.Rank, place.Alone
 	if c.Kind <= Barrier {
 		return nil
 	}
-	if c.Root < 0 || c.Root >= size {
-		return fault.Argument("%s: the root is rank %d, but the group has ranks 0 to %d", c.name, c.Root, size-1)
+	if c.Root < 0 || c.Root >= place.Capacity {
+		return fault.Argument("%s: the root is rank %d, but the group has ranks 0 to %d", c.name, c.Root, place.Capacity-1)
 	}
 	if c.even() {
 		c.dtype = c.Input.DType()
 		if err := CheckView(c.name, c.Input, device); err != nil {
 			return err
 		}
-	} else if err := c.checkParts(device); err != nil {
+	} else if err := c.checkParts(place); err != nil {
 		return err
 	}
 	if c.reduces {
@@ -55,29 +65,38 @@ func CheckView(call string, v tensor.View, device int) error {
 	return nil
 }
 
-func (c *Call) checkParts(device int) error {
+func (c *Call) checkParts(place Place) error {
+	var whole *tensor.View
+	switch {
+	case !c.splitsInput:
+		whole = &c.Input
+	case !c.splitsOutput:
+		whole = &c.Output
+	}
+	if whole != nil {
+		if err := CheckView(c.name, *whole, place.Device); err != nil {
+			return err
+		}
+		c.dtype = whole.DType()
+	}
 	if c.splitsInput && c.gives(c.rank) {
-		if err := c.Inputs.check(c, "input", device); err != nil {
+		if err := c.Inputs.check(c, "input", place, whole); err != nil {
 			return err
 		}
 	}
 	if c.splitsOutput && c.takes(c.rank) {
-		if err := c.Outputs.check(c, "output", device); err != nil {
+		if err := c.Outputs.check(c, "output", place, whole); err != nil {
 			return err
 		}
 	}
-	switch {
-	case !c.splitsInput:
-		c.dtype = c.Input.DType()
-	case !c.splitsOutput:
-		c.dtype = c.Output.DType()
-	default:
+	if whole == nil {
 		c.dtype = c.Inputs.of(0).DType()
 	}
-	for other := range c.size {
-		if err := cmp.Or(c.checkPart(c.gives(other), c.given(other), device),
-			c.checkPart(c.takes(other), c.taken(other), device)); err != nil {
-			return err
+	for _, parts := range [2]*Parts{&c.Inputs, &c.Outputs} {
+		for slot := range parts.slots {
+			if err := c.checkPart(parts.of(slot), place.Device); err != nil {
+				return err
+			}
 		}
 	}
 	if own := c.rank; c.gives(own) && c.takes(own) && c.given(own).Len() != c.taken(own).Len() {
@@ -87,26 +106,31 @@ func (c *Call) checkParts(device int) error {
 	return c.checkOverlap()
 }
 
-func (p *Parts) check(c *Call, role string, device int) error {
+// check counts the slots. There may be any number that includes this rank, since ranks come and go.
+// Those of Flat have the length of whole, or without that, are one for each rank of the group's size.
+func (p *Parts) check(c *Call, role string, place Place, whole *tensor.View) error {
 	if p.List != nil {
-		if len(p.List) != c.size {
-			return fault.Argument("%s: the %s list has %d entries, but the group has %d ranks", c.name, role, len(p.List), c.size)
+		if p.slots = len(p.List); p.slots <= c.rank || p.slots > place.Capacity {
+			return fault.Argument("%s: the %s list has %d entries, but the group has %d ranks", c.name, role, p.slots, place.Size)
 		}
 		return nil
 	}
-	if err := CheckView(c.name, p.Flat, device); err != nil {
+	if err := CheckView(c.name, p.Flat, place.Device); err != nil {
 		return err
 	}
-	if p.each = p.Flat.Len() / c.size; p.each*c.size != p.Flat.Len() {
-		return fault.Argument("%s: the %s's shape has %d elements, which do not divide among %d ranks", c.name, role, p.Flat.Len(), c.size)
+	length := p.Flat.Len()
+	if whole != nil && whole.Len() > 0 {
+		if p.each, p.slots = whole.Len(), length/whole.Len(); p.each*p.slots == length && p.slots > c.rank && p.slots <= place.Capacity {
+			return nil
+		}
+	}
+	if p.each, p.slots = length/place.Size, place.Size; p.each*p.slots != length {
+		return fault.Argument("%s: the %s's shape has %d elements, which do not divide among %d ranks", c.name, role, length, place.Size)
 	}
 	return nil
 }
 
-func (c *Call) checkPart(used bool, v tensor.View, device int) error {
-	if !used {
-		return nil
-	}
+func (c *Call) checkPart(v tensor.View, device int) error {
 	if v.DType() != c.dtype {
 		return fault.Argument("%s: its tensors must share a dtype, but there are %s and %s", c.name, c.dtype, v.DType())
 	}
@@ -121,7 +145,7 @@ func (c *Call) checkOverlap() error {
 		side     int
 	}
 	spans := make([]span, 0, 32)
-	for other := range c.size {
+	for other := range c.slots() {
 		for side, v := range [2]tensor.View{c.given(other), c.taken(other)} {
 			if v.Len() > 0 {
 				spans = append(spans, span{v.Address(), v.Address() + uint64(v.Size()), side})
@@ -171,9 +195,4 @@ func (c *Call) checkReduction(device int) error {
 	}
 	c.Reduction.FactorAt = nil
 	return nil
-}
-
-// Refusal returns the call that a rank makes in place of one that it has refused.
-func Refusal(rank, size int) Call {
-	return Call{Kind: Refused, traits: &kinds[Refused], rank: rank, size: size}
 }

@@ -1,10 +1,11 @@
 package collective
 
 import (
+	"cmp"
 	"context"
-	"math/bits"
 	"reflect"
 	"slices"
+	"sync/atomic"
 
 	"github.com/mooncake-go/mooncake/internal/cuda"
 	"github.com/mooncake-go/mooncake/internal/layout"
@@ -15,30 +16,25 @@ import (
 	"github.com/mooncake-go/mooncake/tensor"
 )
 
-const (
-	// deviceDirectBytes is the most that a rank reads from its peers to save the round of a relay.
-	deviceDirectBytes = 768 << 10
-	// leastLaneBytes is the least work for which another lane is worth its flags.
-	leastLaneBytes = 4 << 10
-	warpThreads    = 32
-)
+const warpThreads = 32
 
-var (
-	// DeviceWindowBytes is how much of the start of a GPU window the collectives use.
-	DeviceWindowBytes = int(reflect.TypeFor[layout.CollectiveWindow]().Size())
-	partsField, _     = reflect.TypeFor[layout.CollectiveWindow]().FieldByName("Parts")
-)
+var partsAt = nvlink.OffsetOf[layout.CollectiveWindow]("Parts")
 
-// Device launches one team's collectives on a GPU. One goroutine at a time may use it.
+// Device launches one team's collectives on a GPU. One goroutine at a time may use it, but any may
+// ask for its errors.
 type Device struct {
+	*nvlink.Plane
 	team    *node.Team
 	kernels map[string]cuda.Kernel
-	// lanes is 0 until the peers' windows are mapped.
-	lanes int
+	// lanes is 0 until the members have agreed on it.
+	lanes    int
+	launches atomic.Uint64
+	mask     layout.DeviceMask
+	clerk
 }
 
-// NewDevice loads the kernels.
-func NewDevice(team *node.Team, gpu *cuda.Device) (*Device, error) {
+// OpenDevice loads the kernels and offers this rank's window.
+func OpenDevice(team *node.Team, gpu *cuda.Device) (*Device, error) {
 	names := []string{"set_parts", "copy_parts", "reduce_any"}
 	for _, bySize := range sumKernels {
 		names = append(names, bySize[:]...)
@@ -52,6 +48,11 @@ func NewDevice(team *node.Team, gpu *cuda.Device) (*Device, error) {
 	for i, name := range names {
 		d.kernels[name] = loaded[i]
 	}
+	if d.Plane, err = nvlink.OpenPlane(team, gpu, "collectives on the GPU", int(reflect.TypeFor[layout.CollectiveWindow]().Size())); err != nil {
+		return nil, err
+	}
+	d.clerk.team, d.clerk.window = team, d.Window
+	d.Serve(&d.clerk)
 	return d, nil
 }
 
@@ -62,42 +63,53 @@ var sumKernels = map[tensor.DType][3]string{
 	tensor.Float32:  {"sum_float32_2", "sum_float32_4", "sum_float32_many"},
 }
 
-func kernelFor(c *Call) string {
+// kernelFor goes by how many ranks there may ever be, since a graph keeps its kernel.
+func kernelFor(c *Call, s *node.Seating) string {
 	bySize, special := sumKernels[c.dtype]
 	switch {
 	case !c.reduces:
 		return "copy_parts"
-	case special && (c.Reduction.Op == reduce.Sum || c.Reduction.Op == reduce.Avg):
-		return bySize[min((c.size-1)/2, 2)]
+	case !special || (c.Reduction.Op != reduce.Sum && c.Reduction.Op != reduce.Avg):
+		return "reduce_any"
+	case s.Local:
+		return bySize[2]
 	}
-	return "reduce_any"
+	return bySize[min((s.Capacity-1)/2, 2)]
 }
 
 // Launch enqueues a call that has passed Check, or a Refusal.
 // The first one waits until every peer has opened its window.
-func (d *Device) Launch(ctx context.Context, plane *nvlink.Plane, stream cuda.Stream, c *Call) error {
-	if err := d.team.Begin(); err != nil {
-		return err
-	}
-	view := d.team.View()
+func (d *Device) Launch(ctx context.Context, stream cuda.Stream, c *Call) error {
 	if d.lanes == 0 {
-		if err := plane.Map(ctx, view.Others...); err != nil {
-			return err
+		if err := d.meetPeers(ctx); err != nil {
+			return d.team.GiveUp(err)
 		}
-		// Two blocks fit on a multiprocessor, so this leaves half of a shared GPU for other work.
-		d.lanes = min(layout.MaxLanes, plane.Share())
 	}
-	args, blocks := d.arguments(plane.Window, c, view)
-	err := plane.Order.Append(stream, func() error {
+	args, blocks := d.arguments(c)
+	err := d.Order.Append(stream, func() error {
 		if err := d.passParts(stream, c, args); err != nil {
 			return err
 		}
-		return cuda.Launch(stream, d.kernels[kernelFor(c)], cuda.Grid{Blocks: blocks, Threads: layout.LaneThreads + warpThreads}, args)
+		return cuda.Launch(stream, d.kernels[kernelFor(c, d.team.Seating())], cuda.Grid{Blocks: blocks, Threads: layout.LaneThreads + warpThreads}, args)
 	})
 	if err != nil {
 		return d.team.Abandon(err)
 	}
+	if d.Expects() {
+		nvlink.Hurry()
+	}
 	return nil
+}
+
+// Launches returns the number of the last launch.
+func (d *Device) Launches() uint64 { return d.launches.Load() }
+
+// Err returns the oldest error of a call that it has not returned yet, or else the window's.
+func (d *Device) Err() error {
+	if words, reported := d.NextReport(); reported {
+		return reportedError(words)
+	}
+	return cmp.Or(d.outcomes.next(), d.Window.Err())
 }
 
 func partOf(given, taken tensor.View) layout.Part {
@@ -107,12 +119,16 @@ func partOf(given, taken tensor.View) layout.Part {
 	}
 }
 
-func (d *Device) arguments(window *nvlink.Window, c *Call, view *node.View) (args *layout.CollectiveArgs, blocks int) {
+// arguments holds nothing that depends on the view, so that a captured launch works in any.
+func (d *Device) arguments(c *Call) (args *layout.CollectiveArgs, blocks int) {
+	slots := c.slots()
 	args = &layout.CollectiveArgs{
-		Link: window.Link(), Window: layout.Ptr[layout.CollectiveWindow](window.Local()),
-		Header: c.header(view.Members), Whole: partOf(c.given(c.Root), c.taken(c.Root)), Factor: c.Reduction.Factor,
-		Rank: int32(c.rank), Size: int32(c.size), Root: int32(c.Root),
-		Dtype: uint8(c.dtype), Op: uint8(c.Reduction.Op), SplitsInput: c.splitsInput, Even: c.even(),
+		Link: d.Link(), Window: layout.Ptr[layout.CollectiveWindow](d.Local()), Header: c.header(nil),
+		Whole: partOf(c.given(c.Root), c.taken(c.Root)), Beyond: partOf(c.given(slots), c.taken(slots)),
+		Factor: c.Reduction.Factor, Launch: d.launches.Add(1), Rank: int32(c.rank), Slots: int32(slots), Root: int32(c.Root),
+		Dtype: uint8(c.dtype), Op: uint8(c.Reduction.Op), SplitsInput: c.splitsInput, Even: c.even(), Rooted: c.rooted(),
+		// In the others a rank knows only its own sizes, so it must be ready for the largest.
+		Sized: c.Kind != Gather && c.Kind != Scatter && c.Kind != AllToAll,
 	}
 	if factor := c.Reduction.FactorAt; factor != nil {
 		args.FactorAt, args.FactorDtype = layout.Ptr[byte](factor.Address()), uint8(factor.DType())
@@ -120,47 +136,42 @@ func (d *Device) arguments(window *nvlink.Window, c *Call, view *node.View) (arg
 	switch {
 	case c.splitsOutput:
 		args.Take = layout.TakeParts
-	case c.relays(c.size, deviceDirectBytes):
-		args.Take = layout.TakeRelayed
 	case c.reduces:
 		args.Take = layout.TakeFolded
 	default:
 		args.Take = layout.TakeRoot
 	}
-
-	most := layout.SlotBytes
-	if c.splitsInput {
-		most >>= bits.Len(uint(c.size - 1))
+	if !c.even() {
+		for slot := range slots {
+			sizes := c.sizes(slot)
+			args.Header.Longest = max(args.Header.Longest, sizes.Given, sizes.Taken)
+		}
 	}
-	// In these kinds a rank knows only its own sizes, so it must be ready for the largest.
-	if c.Kind == Gather || c.Kind == Scatter || c.Kind == AllToAll {
-		args.PieceShift = int32(bits.Len(uint(most - 1)))
+	if !args.Sized {
 		return args, d.lanes
 	}
-	longest := int(args.Header.Longest)
-	piece := min(most, max(leastLaneBytes, (longest+d.lanes-1)/d.lanes))
-	args.PieceShift = int32(bits.Len(uint(piece - 1)))
-	return args, max(1, min(d.lanes, (longest+1<<args.PieceShift-1)>>args.PieceShift))
+	// The kernel chooses how many of them to use.
+	return args, max(1, min(d.lanes, (int(args.Header.Longest)+layout.LeastLaneBytes-1)/layout.LeastLaneBytes))
 }
 
 // passParts gives the kernel its parts by value, so that a captured launch keeps them.
 func (d *Device) passParts(stream cuda.Stream, c *Call, args *layout.CollectiveArgs) error {
 	fill := func(parts []layout.Part, first int) {
-		for i := range min(len(parts), c.size-first) {
+		for i := range min(len(parts), int(args.Slots)-first) {
 			parts[i] = partOf(c.given(first+i), c.taken(first+i))
 		}
 	}
 	switch {
 	case c.even():
 		return nil
-	case c.size <= layout.InlineParts:
+	case args.Slots <= layout.InlineParts:
 		fill(args.Parts[:], 0)
 		return nil
 	}
 	var batch layout.PartsArgs
-	for first := 0; first < c.size; first += len(batch.Parts) {
+	for first := 0; first < int(args.Slots); first += len(batch.Parts) {
 		fill(batch.Parts[:], first)
-		batch.To = layout.Ptr[layout.Part](uint64(args.Window) + uint64(partsField.Offset+uintptr(first)*partsField.Type.Elem().Size()))
+		batch.To = layout.Ptr[layout.Part](uint64(args.Window) + partsAt + uint64(first)*uint64(reflect.TypeFor[layout.Part]().Size()))
 		if err := cuda.Launch(stream, d.kernels["set_parts"], cuda.Grid{Blocks: 1, Threads: len(batch.Parts)}, &batch); err != nil {
 			return err
 		}
@@ -168,8 +179,7 @@ func (d *Device) passParts(stream cuda.Stream, c *Call, args *layout.CollectiveA
 	return nil
 }
 
-// ReportedError returns the error for a collective kernel's report.
-func ReportedError(words [7]uint64) error {
+func reportedError(words [7]uint64) error {
 	first, second := int(words[1]), int(words[2])
 	if words[0] == layout.ReportSizesDiffer {
 		return sizesDiffer(first, second, words[3], words[5], words[6])

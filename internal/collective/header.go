@@ -9,6 +9,8 @@ import (
 	"github.com/mooncake-go/mooncake/tensor"
 )
 
+const rootShift = 24
+
 // header rides with a call's first signal, so checking that the ranks agree costs no round.
 func (c *Call) header(members []int) layout.Header {
 	h := layout.Header{Signature: uint64(c.Kind) | uint64(c.dtype)<<8}
@@ -16,7 +18,7 @@ func (c *Call) header(members []int) layout.Header {
 		h.Signature |= uint64(c.Reduction.Op) << 16
 	}
 	if c.rooted() {
-		h.Signature |= uint64(c.Root) << 24
+		h.Signature |= uint64(c.Root) << rootShift
 	}
 	if c.even() {
 		h.Longest = uint64(c.Input.Size())
@@ -61,7 +63,7 @@ func describe(h layout.Header) string {
 		text += fmt.Sprintf(", %s", reduce.Op(h.Signature>>16))
 	}
 	if t.rooted() {
-		text += fmt.Sprintf(", root %d", h.Signature>>24)
+		text += fmt.Sprintf(", root %d", h.Signature>>rootShift)
 	}
 	return text + ")"
 }

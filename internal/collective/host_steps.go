@@ -1,31 +1,44 @@
 package collective
 
 import (
-	"github.com/mooncake-go/mooncake/internal/node"
+	"slices"
+
 	"github.com/mooncake-go/mooncake/internal/reduce"
+	"github.com/mooncake-go/mooncake/internal/roster"
 	"github.com/mooncake-go/mooncake/internal/transport/shm"
 	"github.com/mooncake-go/mooncake/tensor"
 )
 
 const cacheLineBytes = 64
 
-// hostPlan moves the data of one call. Step s covers bytes [s*piece, (s+1)*piece) of every part,
-// and uses the slot of round first+s. A slot holds one piece, or one for each rank if the input is split.
+// hostPlan moves the data of one call. Step s of an attempt covers the piece at done+s*piece of every
+// part, and uses the slot of round first+s. A slot holds one piece, or one for each member if the input is split.
 type hostPlan struct {
 	*Call
-	host      *Host
-	view      *node.View
-	first     uint64
-	piece     int
-	payloadAt int
-	relayed   bool
+	host *Host
+	// done is the bytes of each part that earlier attempts committed.
+	done int
+
+	view             *roster.View
+	first            uint64
+	piece, payloadAt int
+	relayed          bool
+	// ownAt is where in a peer's payload the piece for this rank is.
+	ownAt            int
+	steps, committed int
 }
 
-func (p *hostPlan) shape() {
-	p.piece, p.payloadAt = p.host.stepBytes, shm.LineBytes
-	p.relayed = p.relays(len(p.view.Members), hostDirectBytes)
+func (p *hostPlan) begin() {
+	p.view, p.first, p.steps, p.committed = p.host.view, p.host.round, 1, 0
+	members := len(p.view.Members)
+	p.piece, p.payloadAt, p.relayed = teamStepBytes, shm.LineBytes, p.relays(members)
+	if members <= 2 {
+		p.piece = pairStepBytes
+	}
 	if p.splitsInput {
-		p.piece = p.piece / p.size / cacheLineBytes * cacheLineBytes
+		p.piece = p.piece / members / cacheLineBytes * cacheLineBytes
+		index, _ := slices.BinarySearch(p.view.Members, p.rank)
+		p.ownAt = index * p.piece
 	} else if p.even() && p.Input.Size() <= inlineBytes {
 		p.payloadAt = inlineAt
 	}
@@ -33,18 +46,17 @@ func (p *hostPlan) shape() {
 
 // cut returns the part of a view that a step covers.
 func (p *hostPlan) cut(v tensor.View, step int) []byte {
-	all := v.Bytes()
-	return all[min(len(all), step*p.piece):min(len(all), (step+1)*p.piece)]
+	all, from := v.Bytes(), p.done+step*p.piece
+	return all[min(len(all), from):min(len(all), from+p.piece)]
 }
 
-// staged returns the place in the window of from where a step's piece for to begins.
-func (p *hostPlan) staged(from, to, step int) []byte {
-	offset := p.host.slot(p.first+uint64(step)) + p.payloadAt
-	if p.splitsInput {
-		offset += to * p.piece
-	}
-	return p.host.window.Of(from)[offset:]
+// payload returns the place in a member's window where a step begins.
+func (p *hostPlan) payload(member, step int) []byte {
+	return p.host.windows[member][slotAt(p.first+uint64(step))+p.payloadAt:]
 }
+
+// staged returns the place in a member's window where a step's piece for this rank begins.
+func (p *hostPlan) staged(member, step int) []byte { return p.payload(member, step)[p.ownAt:] }
 
 // shard returns the range of a relayed piece that the member at an index reduces.
 func (p *hostPlan) shard(pieceBytes, index int) (from, to int) {
@@ -67,29 +79,29 @@ func (p *hostPlan) put(dst, src []byte, own bool) {
 func (p *hostPlan) stage(step int) {
 	switch {
 	case p.splitsInput:
-		for _, to := range p.view.Members {
-			p.put(p.staged(p.rank, to, step), p.cut(p.given(to), step), to == p.rank)
+		for index, to := range p.view.Members {
+			p.put(p.payload(p.rank, step)[index*p.piece:], p.cut(p.given(to), step), to == p.rank)
 		}
 	case p.relayed:
-		dst, src := p.staged(p.rank, 0, step), p.cut(p.Input, step)
+		dst, src := p.payload(p.rank, step), p.cut(p.Input, step)
 		for index, member := range p.view.Members {
 			from, to := p.shard(len(src), index)
 			p.put(dst[from:], src[from:to], member == p.rank)
 		}
 	case p.gives(p.Root):
 		onlyOwn := len(p.view.Others) == 0 || (p.toRoot && p.rank == p.Root)
-		p.put(p.staged(p.rank, 0, step), p.cut(p.Input, step), onlyOwn)
+		p.put(p.payload(p.rank, step), p.cut(p.Input, step), onlyOwn)
 	}
 }
 
 // fold reduces the bytes of a step from an offset on, in rank order, so that all ranks get the same bits.
 func (p *hostPlan) fold(dst []byte, own tensor.View, step, offset int) {
-	terms := p.host.terms[:len(p.view.Members)]
+	terms := p.host.terms
 	for index, member := range p.view.Members {
 		if member == p.rank && !p.scaled() {
 			terms[index] = p.cut(own, step)[offset:]
 		} else {
-			terms[index] = p.staged(member, p.rank, step)[offset:]
+			terms[index] = p.staged(member, step)[offset:]
 		}
 	}
 	reduce.Into(dst, terms, p.dtype, p.Reduction.Op)
@@ -101,8 +113,22 @@ func (p *hostPlan) relay(step int) {
 	for index, member := range p.view.Members {
 		if member == p.rank {
 			from, to := p.shard(len(p.cut(p.Input, step)), index)
-			p.fold(p.staged(p.rank, 0, step)[from:to], p.Input, step, from)
+			p.fold(p.payload(p.rank, step)[from:to], p.Input, step, from)
 		}
+	}
+}
+
+// commitBytes ends an attempt, of which every member holds the first bytes of each part.
+func (p *hostPlan) commitBytes(bytes int) {
+	if bytes > p.done {
+		p.commitSteps((bytes - p.done) / p.piece)
+		p.done = bytes
+	}
+}
+
+func (p *hostPlan) commitSteps(steps int) {
+	for ; p.committed < steps; p.committed++ {
+		p.commit(p.committed)
 	}
 }
 
@@ -112,7 +138,7 @@ func (p *hostPlan) commit(step int) {
 		dst := p.cut(p.taken(p.rank), step)
 		for index, member := range p.view.Members {
 			from, to := p.shard(len(dst), index)
-			shm.Copy(dst[from:to], p.staged(member, 0, step)[from:])
+			shm.Copy(dst[from:to], p.payload(member, step)[from:])
 		}
 	case p.reduces:
 		if p.takes(p.rank) {
@@ -124,7 +150,7 @@ func (p *hostPlan) commit(step int) {
 			shm.Copy(p.cut(dst, step), p.cut(src, step))
 		}
 		for _, other := range p.view.Others {
-			shm.Copy(p.cut(p.taken(other), step), p.staged(other, p.rank, step))
+			shm.Copy(p.cut(p.taken(other), step), p.staged(other, step))
 		}
 	}
 }

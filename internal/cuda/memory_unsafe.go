@@ -55,7 +55,7 @@ func Store[T any](s Stream, to uint64, value *T) error {
 }
 
 // PinnedBytes is the size of a block of pinned memory.
-const PinnedBytes = 16 << 10
+const PinnedBytes = 64 << 10
 
 // pinnedPool never returns memory to the driver, because that waits for every kernel on the device.
 type pinnedPool struct {
@@ -69,7 +69,7 @@ func (d *Device) Pin() (block []byte, address uint64, err error) {
 	pool.Lock()
 	defer pool.Unlock()
 	if len(pool.free) == 0 {
-		const blocks, portableAndMapped = 64, 3
+		const blocks, portableAndMapped = 16, 3
 		var slab *[blocks][PinnedBytes]byte
 		if err := d.call(cuMemHostAlloc, uintptr(unsafe.Pointer(&slab)), blocks*PinnedBytes, portableAndMapped); err != nil {
 			return nil, 0, err

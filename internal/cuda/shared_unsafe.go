@@ -19,6 +19,7 @@ var (
 	cuMemUnmap                     = declare("cuMemUnmap")
 	cuMemSetAccess                 = declare("cuMemSetAccess")
 	cuMemExportToShareableHandle   = declare("cuMemExportToShareableHandle")
+	cuMemRetainAllocationHandle    = declare("cuMemRetainAllocationHandle")
 	cuMemImportFromShareableHandle = declare("cuMemImportFromShareableHandle")
 )
 
@@ -54,31 +55,37 @@ type Mapping struct {
 
 func (d *Device) location() location { return location{locationDevice, int32(d.Ordinal)} }
 
-// CreateShared returns at least size bytes, not zeroed, and a file by which peers can map them.
-func (d *Device) CreateShared(size int) (Mapping, *os.File, error) {
+// CreateShared returns at least size bytes, not zeroed.
+func (d *Device) CreateShared(size int) (Mapping, error) {
 	properties := allocationProperties{kind: allocationPinned, handleKinds: handleFile, location: d.location()}
 	var granule int
 	var handle uintptr
 	if err := d.call(cuMemGetAllocationGranularity,
 		uintptr(unsafe.Pointer(&granule)), uintptr(unsafe.Pointer(&properties)), 0); err != nil {
-		return Mapping{}, nil, err
+		return Mapping{}, err
 	}
 	size = (size + granule - 1) / granule * granule
 	if err := d.call(cuMemCreate,
 		uintptr(unsafe.Pointer(&handle)), uintptr(size), uintptr(unsafe.Pointer(&properties)), 0); err != nil {
-		return Mapping{}, nil, err
+		return Mapping{}, err
+	}
+	return d.adopt(handle, size)
+}
+
+// Export returns a file by which peers can map what CreateShared returned.
+func (m Mapping) Export() (*os.File, error) {
+	d := m.device
+	var handle uintptr
+	if err := d.call(cuMemRetainAllocationHandle, uintptr(unsafe.Pointer(&handle)), uintptr(m.Address)); err != nil {
+		return nil, err
 	}
 	var fd int32
-	if err := d.call(cuMemExportToShareableHandle, uintptr(unsafe.Pointer(&fd)), handle, handleFile, 0); err != nil {
-		return Mapping{}, nil, errors.Join(err, d.call(cuMemRelease, handle))
+	err := d.call(cuMemExportToShareableHandle, uintptr(unsafe.Pointer(&fd)), handle, handleFile, 0)
+	if err = errors.Join(err, d.call(cuMemRelease, handle)); err != nil {
+		return nil, err
 	}
 	unix.CloseOnExec(int(fd))
-	file := os.NewFile(uintptr(fd), "cuda")
-	mapping, err := d.adopt(handle, size)
-	if err != nil {
-		return Mapping{}, nil, errors.Join(err, file.Close())
-	}
-	return mapping, file, nil
+	return os.NewFile(uintptr(fd), "cuda"), nil
 }
 
 // MapShared maps a peer's memory, whose Size was as given, for this device.

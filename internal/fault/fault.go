@@ -15,14 +15,20 @@ var (
 	ErrAborted = errors.New("mooncake: the group was aborted")
 )
 
-// LostError says that ranks which a call needed are gone.
+// LostError says that ranks which a call needed are gone. A collective has still finished over the
+// survivors, unless Root is set, and the group stays usable.
 type LostError struct {
 	Ranks []int
 	// Cause says what the first of them did, as in "its process ended".
 	Cause string
+	// Root says that the root of a broadcast or scatter is among them, so that there is no result.
+	Root bool
 }
 
 func (e *LostError) Error() string {
+	if e.Root {
+		return fmt.Sprintf("mooncake: lost %s, and so the call's root: %s", nameRanks(e.Ranks), e.Cause)
+	}
 	return fmt.Sprintf("mooncake: lost %s: %s", nameRanks(e.Ranks), e.Cause)
 }
 
@@ -33,7 +39,28 @@ func (e *LostError) With(earlier *LostError) *LostError {
 	}
 	ranks := slices.Concat(earlier.Ranks, e.Ranks)
 	slices.Sort(ranks)
-	return &LostError{Ranks: slices.Compact(ranks), Cause: earlier.Cause}
+	return &LostError{Ranks: slices.Compact(ranks), Cause: earlier.Cause, Root: e.Root || earlier.Root}
+}
+
+// InactiveError says that this rank was evicted or deactivated. It can make calls again once it has joined.
+type InactiveError struct {
+	// Cause says why, as in "it was deactivated".
+	Cause string
+}
+
+// Error has the words that SGLang looks for.
+func (e *InactiveError) Error() string {
+	return "mooncake: invalid state: rank is not active: " + e.Cause
+}
+
+// RejectedError says that a change of membership was not made.
+type RejectedError struct{ Reason string }
+
+func (e *RejectedError) Error() string { return "mooncake: rejected: " + e.Reason }
+
+// Rejected returns a RejectedError with a formatted reason.
+func Rejected(format string, args ...any) error {
+	return &RejectedError{Reason: fmt.Sprintf(format, args...)}
 }
 
 // TimeoutError says that live ranks did not do their part of a call in time.

@@ -9,15 +9,17 @@ import (
 
 // The shape of the collective kernel.
 const (
-	// AttemptShift is where a signal's stamp holds its attempt, above the count of rounds.
-	AttemptShift = 48
-
 	// MaxLanes bounds the grid. A lane is a block in which LaneThreads threads move data. It waits only for the same lane of its peers.
 	// Each step moves at most SlotBytes through one of its LaneSlots slots.
-	MaxLanes    = 64
+	MaxLanes    = MaxDesks
 	LaneThreads = 256
 	SlotBytes   = 32 << 10
 	LaneSlots   = 8
+
+	// LeastLaneBytes is the least work for which another lane is worth its flags.
+	LeastLaneBytes = 4 << 10
+	// DirectBytes is the most that a rank reads from its peers to save the round of a relay.
+	DirectBytes = 768 << 10
 
 	// InlineParts is how many ranks' parts fit in a launch's arguments.
 	InlineParts = 16
@@ -31,8 +33,36 @@ const (
 	TakeRoot
 	// TakeFolded reduces every member's term.
 	TakeFolded
-	// TakeRelayed copies from each member the shard that it reduced.
-	TakeRelayed
+)
+
+// What the collective kernel asks the host.
+const (
+	// AskEntry: the link is stale, so which view does this call begin in?
+	AskEntry = iota + 1
+	// AskStall: a wait has grown long.
+	AskStall
+	// AskOutcome: the call has finished, with something to report or to show in the mask.
+	AskOutcome
+)
+
+// What the host rules. The last two are the kernel's own.
+const (
+	// RuleWait, RuleSkip and RuleRedo are roster's Wait, Skip and Obey for a lane.
+	RuleWait = iota
+	RuleSkip
+	RuleRedo
+	// RuleEnter has the whole call begin again in the view whose windows are staged.
+	RuleEnter
+	// RuleEnd ends a call that has failed.
+	RuleEnd
+	RuleHalt
+	RuleGoOn
+)
+
+// What the detail of an outcome says of the next call.
+const (
+	NextIsStale = 1 << iota
+	NextReports
 )
 
 // What a report is about. The words after the first are two ranks, their signatures and their sizes.
@@ -61,17 +91,45 @@ type Part struct {
 	Sizes        Sizes
 }
 
+// CollectiveState is what the host and a rank's launches pass on to the next.
+type CollectiveState struct {
+	// Rounds counts those of finished launches, and Calls the launches since the view was entered.
+	Rounds, Calls uint64
+	// Serial counts launches, and attempts within them.
+	Serial uint32
+	// Reports says that the next call must ask for its outcome.
+	Reports uint32
+	// HasVacated says that CollectiveWindow.Vacated is not empty.
+	HasVacated uint32
+	// Lanes is the most that a call uses. It is the same on all ranks.
+	Lanes uint32
+}
+
+// DeviceMask is the user's int32 tensor for the mask.
+type DeviceMask struct {
+	Entries Ptr[int32]
+	Length  uint64
+}
+
 // CollectiveWindow begins a GPU window.
 type CollectiveWindow struct {
-	// Only the owner uses these. Calls and Rounds count those of finished launches.
-	Calls, Rounds uint64
-	LanesBegun    uint32
-	_             [108]byte
-	Parts         [MaxRanks]Part
+	// Only the owner uses these.
+	State CollectiveState
+	Mask  DeviceMask
+	_     [80]byte
+	// Go is the first lane's word to the others: the Serial, above the count of steps.
+	Go uint64
+	_  [120]byte
+	// Parked counts the lanes that wait for the first to enter a view, and Finished those that are done.
+	Parked, Finished uint32
+	_                [120]byte
+	Vacated          Ranks
+	Parts            [MaxRanks]Part
 
 	// Peers write these, each at its own rank. The first index of Headers is the call's parity.
-	Headers [2][MaxRanks][4]uint64
-	Flags   [MaxLanes][MaxRanks]uint64
+	// Bases says which view a lane has reached, and so that it reads no older slot.
+	Headers      [2][MaxRanks][4]uint64
+	Flags, Bases [MaxLanes][MaxRanks]uint64
 
 	// Peers read these.
 	Sizes [2][MaxRanks]Sizes
@@ -84,17 +142,19 @@ type CollectiveArgs struct {
 	Window Ptr[CollectiveWindow]
 	Header Header
 	// Whole is the input, unless SplitsInput, and the output, unless Take is TakeParts.
-	Whole    Part
-	Factor   float64
-	FactorAt Ptr[byte]
+	// Beyond is the part of each rank from Slots on.
+	Whole, Beyond Part
+	Factor        float64
+	FactorAt      Ptr[byte]
+	// Launch is the host's number for it.
+	Launch uint64
 
-	Rank, Size, Root int32
-	// PieceShift is the logarithm of the bytes of each part that a lane moves in a step.
-	PieceShift             int32
+	Rank, Slots, Root      int32
 	Take                   uint8
 	Dtype, Op, FactorDtype uint8
-	SplitsInput, Even      bool
-	Parts                  [InlineParts]Part
+	// Sized says that Header.Longest is the same on all ranks.
+	SplitsInput, Even, Sized, Rooted bool
+	Parts                            [InlineParts]Part
 }
 
 // PartsArgs is one launch of the kernel that fills CollectiveWindow.Parts, for groups too large
@@ -113,11 +173,18 @@ var Reports = Section{Constants: []Constant{
 // Collectives is the section of the collective kernel.
 var Collectives = Section{
 	Constants: append([]Constant{
-		{"AttemptShift", AttemptShift}, {"LaneThreads", LaneThreads}, {"SlotBytes", SlotBytes},
+		{"LeastLaneBytes", LeastLaneBytes}, {"DirectBytes", DirectBytes}, {"LaneThreads", LaneThreads}, {"SlotBytes", SlotBytes},
 		{"LaneSlots", LaneSlots}, {"InlineParts", InlineParts},
-		{"TakeParts", TakeParts}, {"TakeRoot", TakeRoot}, {"TakeFolded", TakeFolded}, {"TakeRelayed", TakeRelayed},
+		{"TakeParts", TakeParts}, {"TakeRoot", TakeRoot}, {"TakeFolded", TakeFolded},
+		{"AskEntry", AskEntry}, {"AskStall", AskStall}, {"AskOutcome", AskOutcome},
+		{"RuleWait", RuleWait}, {"RuleSkip", RuleSkip}, {"RuleRedo", RuleRedo}, {"RuleEnter", RuleEnter},
+		{"RuleEnd", RuleEnd}, {"RuleHalt", RuleHalt}, {"RuleGoOn", RuleGoOn},
+		{"NextIsStale", NextIsStale}, {"NextReports", NextReports},
 	}, append(enumerate(tensor.Complex128), enumerate(reduce.Xor)...)...),
-	Structs: []any{(*Header)(nil), (*Sizes)(nil), (*Part)(nil), (*CollectiveWindow)(nil), (*CollectiveArgs)(nil), (*PartsArgs)(nil)},
+	Structs: []any{
+		(*Header)(nil), (*Sizes)(nil), (*Part)(nil), (*CollectiveState)(nil), (*DeviceMask)(nil),
+		(*CollectiveWindow)(nil), (*CollectiveArgs)(nil), (*PartsArgs)(nil),
+	},
 }
 
 // enumerate names the values from 0 to last, as in "PremulSum" for "premul_sum".

@@ -139,7 +139,7 @@ type CombineArgs struct {
 var Experts = Section{
 	Constants: []Constant{
 		{"MaxExperts", MaxExperts}, {"MaxTopK", MaxTopK}, {"ExpertThreads", ExpertThreads}, {"ExpertSlots", ExpertSlots},
-		{"TableBytes", TableBytes}, {"ReturnRankBits", ReturnRankBits}, {"AttemptShift", AttemptShift},
+		{"TableBytes", TableBytes}, {"ReturnRankBits", ReturnRankBits},
 		{"ReportExpertCallsDiffer", ReportExpertCallsDiffer}, {"ReportDispatchesDiffer", ReportDispatchesDiffer},
 		{"ReportUnknownExpert", ReportUnknownExpert}, {"ReportOtherExpert", ReportOtherExpert},
 		{"ReportOtherHandle", ReportOtherHandle}, {"ReportOverwritten", ReportOverwritten},

@@ -15,7 +15,7 @@ const levelVariable = "MOONCAKE_LOG_LEVEL"
 
 // FromEnv returns a logger that writes to standard error at the level that the environment names.
 func FromEnv() (*zap.Logger, error) {
-	name := cmp.Or(strings.ToLower(strings.TrimSpace(os.Getenv(levelVariable))), "warn")
+	name := cmp.Or(strings.ToLower(strings.TrimSpace(os.Getenv(levelVariable))), "info")
 	level, err := zapcore.ParseLevel(name)
 	if err != nil {
 		return nil, fmt.Errorf("mooncake: %s is %q: use debug, info, warn or error", levelVariable, name)

@@ -4,15 +4,16 @@ import (
 	"fmt"
 	"runtime"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-// LifeBytes is the size of a segment that holds a Life.
-const LifeBytes = 4096
-
-const ownerDied = 0x40000000
+const (
+	ownerDied  = 0x40000000
+	hasWaiters = 0x80000000
+)
 
 // Life is a robust futex that one thread holds for as long as its process takes part. The kernel
 // marks it as soon as that thread dies. A socket says so only once the process's memory has been
@@ -43,6 +44,7 @@ func (l *Life) Hold() (release func(), err error) {
 		<-stop
 		_, _, _ = unix.RawSyscall(unix.SYS_SET_ROBUST_LIST, 0, unsafe.Sizeof(l.head), 0)
 		l.owner.Store(ownerDied)
+		l.Disturb()
 		close(stopped)
 	}()
 	if errno := <-held; errno != 0 {
@@ -53,3 +55,17 @@ func (l *Life) Hold() (release func(), err error) {
 
 // Ended reports whether the holder has died or released the life.
 func (l *Life) Ended() bool { return l.owner.Load()&ownerDied != 0 }
+
+// Vigil returns a function that sleeps until the life ends, for at most limit. That function does not
+// touch the memory, which may be unmapped meanwhile. A death wakes one sleeper only.
+func (l *Life) Vigil() (sleep func(limit time.Duration)) {
+	value := l.owner.Or(hasWaiters) | hasWaiters
+	return func(limit time.Duration) {
+		if value&ownerDied == 0 {
+			Sleep(&l.owner, value, limit)
+		}
+	}
+}
+
+// Disturb ends every vigil early.
+func (l *Life) Disturb() { Wake(&l.owner) }

@@ -1,165 +1,193 @@
 package node
 
 import (
+	"cmp"
 	"errors"
+	"maps"
 	"slices"
-	"time"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
 	"github.com/mooncake-go/mooncake/internal/fault"
+	"github.com/mooncake-go/mooncake/internal/memfd"
+	"github.com/mooncake-go/mooncake/internal/roster"
 )
 
-// notice says why its sender takes no further part in a team. Where other ranks are to blame it
-// names them, so that every rank reports the same culprit.
+const closedGroup = "it closed the group"
+
+// notice says that its sender's seat in a team, or its wait for one, has ended.
 type notice struct {
-	Cause    string
-	Blamed   []int         `json:",omitempty"`
-	TimedOut time.Duration `json:",omitempty"`
-	// Done says that the sender did not leave in the middle of a call, as far as it knows.
-	Done bool `json:",omitempty"`
+	Name  string
+	Team  uint64
+	Cause string
+	// Retracts takes back the sender's hello, so that it cannot open a later team of the same name.
+	Retracts bool `json:",omitempty"`
 }
 
-var processEnded = notice{Cause: "its process ended or left the job", Done: true}
+var raisedFence atomic.Uint32
 
-func noticeOf(err error) notice {
-	if lost, ok := errors.AsType[*fault.LostError](err); ok {
-		return notice{Cause: lost.Cause, Blamed: lost.Ranks}
+func init() { raisedFence.Store(1) }
+
+func loadError(from *atomic.Pointer[error]) error {
+	if err := from.Load(); err != nil {
+		return *err
 	}
-	if late, ok := errors.AsType[*fault.TimeoutError](err); ok && len(late.Ranks) > 0 {
-		return notice{Blamed: late.Ranks, TimedOut: late.After}
-	}
-	switch {
-	case errors.Is(err, fault.ErrClosed):
-		return notice{Cause: "it closed the group", Done: true}
-	case errors.Is(err, fault.ErrAborted):
-		return notice{Cause: "it aborted the group"}
-	}
-	const maxCauseBytes = 1024
-	cause := "it gave up a call: " + err.Error()
-	return notice{Cause: cause[:min(len(cause), maxCauseBytes)]}
+	return nil
 }
 
-func (n notice) asError(sender int) error {
-	switch {
-	case n.TimedOut != 0:
-		return &fault.TimeoutError{Ranks: n.Blamed, After: n.TimedOut}
-	case n.Blamed != nil:
-		return &fault.LostError{Ranks: n.Blamed, Cause: n.Cause}
-	}
-	return &fault.LostError{Ranks: []int{sender}, Cause: n.Cause}
-}
+// Err returns why this rank can begin no call in the team, or nil.
+func (t *Team) Err() error { return loadError(&t.hindrance) }
 
-// Absent returns nil while a peer takes part in the team, and then the error of a call that needs
-// it. Whatever the peer signalled before it left is visible by then, so look again before failing.
-func (t *Team) Absent(rank int) error { return loadError(t.absent[rank].Load()) }
+// Failure is Err, unless Join can mend that.
+func (t *Team) Failure() error { return loadError(&t.failure) }
 
-// Err returns why this rank takes no further part in the team, or nil.
-func (t *Team) Err() error { return loadError(t.failure.Load()) }
-
-// Begin returns what keeps a new collective from starting. That includes a peer's having given up
-// a call, which may be this one: its signals stand, and must not let this rank alone succeed.
-func (t *Team) Begin() error {
-	if err := loadError(t.givenUp.Load()); err != nil {
-		return t.Abandon(err)
-	}
-	return t.Err()
-}
-
-func loadError(err *error) error {
-	if err == nil {
+// Confirm returns nil if all that this rank has read from its peers' windows was still meant for it.
+// Survivors raise its fence before they go on without it.
+func (t *Team) Confirm() error {
+	if t.fence.Load().Load() == 0 {
 		return nil
 	}
-	return *err
+	return cmp.Or[error](t.Err(), &fault.InactiveError{Cause: "its peers have gone on without it"})
 }
 
-// Abandon ends this rank's part in the team, and tells its peers so that none waits for it.
+func fenceAt(team uint64) int { return pulseBytes + 4*int(team) }
+
+func (t *Team) ownFence() *atomic.Uint32 { return memfd.At[atomic.Uint32](t.node.head, fenceAt(t.id)) }
+
+func (n *Node) raiseFence(seat roster.Seat) {
+	if l := n.links[seat.Member.ID]; l != nil && l.cause == "" {
+		if _, err := l.arena.WriteAt([]byte{1}, int64(fenceAt(seat.Team))); err != nil {
+			n.log.Error("fencing a rank failed", zap.Int("peer", seat.Member.Rank), zap.Error(err))
+		}
+	}
+}
+
+func (t *Team) fenceDismissed() {
+	for _, seat := range t.unfenced {
+		t.node.raiseFence(seat)
+	}
+	t.unfenced = nil
+}
+
+// Abandon ends this rank's part in the team for good, and tells its peers, which go on without it.
 // It returns the first reason that was given.
 func (t *Team) Abandon(reason error) error {
 	if !t.failure.CompareAndSwap(nil, &reason) {
-		return t.Err()
+		return t.Failure()
 	}
 	n := t.node
 	n.mu.Lock()
-	t.alert()
-	n.announce()
-	peers := slices.Clone(t.peers)
-	n.mu.Unlock()
-	if !errors.Is(reason, fault.ErrClosed) {
-		n.log.Info("abandoned a group", zap.String("name", t.name), zap.Error(reason))
-	}
-	told := noticeOf(reason)
-	for _, to := range peers {
-		if to.link != nil {
-			n.post(to.link, message{Team: to.team, Notice: &told, Hello: &hello{Name: t.name, Team: t.id}}, nil)
-		}
-	}
+	defer n.mu.Unlock()
+	t.resign(causeOf(reason))
+	t.unseat(reason)
+	n.log.Debug("abandoned a group", zap.String("name", t.config.Name), zap.Error(reason))
 	return reason
 }
 
-// Watch calls alert, now and whenever Err, Absent or Timeout changes, until stop returns.
-// It runs under the node's lock, and so must not block or change the team.
-func (t *Team) Watch(alert func()) (stop func()) {
-	return t.node.enlist(t.watchers, alert, alert)
-}
-
-// Patrol calls check every few milliseconds. One call may still be running when stop returns.
-func (t *Team) Patrol(check func()) (stop func()) {
-	return t.node.enlist(t.node.patrols, check, func() {})
-}
-
-func (n *Node) enlist(set map[*func()]struct{}, callback, first func()) (stop func()) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	set[&callback] = struct{}{}
-	first()
-	return func() {
-		n.mu.Lock()
-		defer n.mu.Unlock()
-		delete(set, &callback)
+// GiveUp is Abandon for a rank that is out of step, unless that is because it is not active: then it may still join.
+func (t *Team) GiveUp(reason error) error {
+	if _, inactive := errors.AsType[*fault.InactiveError](reason); inactive {
+		return reason
 	}
+	return t.Abandon(reason)
 }
 
-// retract takes back a hello, so that it cannot open a later team of the same name.
-// It and the functions below are called under the node's mu.
-func (n *Node) retract(l *link, taken hello, why notice) {
-	queue := slices.DeleteFunc(l.hellos[taken.Name], func(h hello) bool { return h.Team == taken.Team })
-	if l.hellos[taken.Name] = queue; len(queue) == 0 {
-		delete(l.hellos, taken.Name)
+func causeOf(err error) string {
+	switch {
+	case errors.Is(err, fault.ErrClosed):
+		return closedGroup
+	case errors.Is(err, fault.ErrAborted):
+		return "it aborted the group"
 	}
-	for _, t := range n.teams {
-		if t.name == taken.Name && slices.Contains(t.peers, peer{l, taken.Team}) {
-			t.markAbsent(l.rank, why)
+	const maxCauseBytes = 1024
+	cause := "it gave up a call: " + err.Error()
+	return cause[:min(len(cause), maxCauseBytes)]
+}
+
+// resign tells all who may count on this incarnation that it has ended.
+func (t *Team) resign(cause string) {
+	n, told := t.node, notice{Name: t.config.Name, Team: t.id, Cause: cause}
+	var peers []*link
+	switch {
+	case t.candidacy != nil:
+		peers = slices.Collect(maps.Values(n.links))
+	case t.seated:
+		for _, seat := range t.roster.Seats {
+			peers = append(peers, n.links[seat.Member.ID])
 		}
 	}
-}
-
-func (t *Team) markAbsent(jobRank int, why notice) {
-	if rank := slices.Index(t.jobRanks, jobRank); rank >= 0 {
-		err := why.asError(rank)
-		if !why.Done {
-			t.givenUp.CompareAndSwap(nil, &err)
-		}
-		if t.absent[rank].CompareAndSwap(nil, &err) {
-			t.alert()
-		}
-	}
-}
-
-func (t *Team) alert() {
-	for watcher := range t.watchers {
-		(*watcher)()
-	}
-}
-
-// lostLink returns the error for a member that went without greeting this rank.
-func (t *Team) lostLink() error {
-	for _, other := range t.view.Others {
-		if err := t.Absent(other); err != nil && t.peers[other].team == 0 {
-			if l := t.node.links[t.jobRanks[other]]; len(l.hellos[t.name]) == 0 {
-				return err
+	t.ownFence().Store(1)
+	tellAll := func(links []*link, told notice) {
+		for _, l := range links {
+			if l != nil {
+				n.tell(l.member, message{Notice: &told}, nil)
 			}
 		}
 	}
-	return nil
+	tellAll(append(peers, t.greeted...), told)
+	told.Retracts = true
+	tellAll(t.founders, told)
+}
+
+func (n *Node) noticed(l *link, told notice) {
+	if told.Retracts {
+		queue := slices.DeleteFunc(l.hellos[told.Name], func(h hello) bool { return h.Team == told.Team })
+		if l.hellos[told.Name] = queue; len(queue) == 0 {
+			delete(l.hellos, told.Name)
+		}
+	}
+	for _, t := range n.named[told.Name] {
+		if t.roster != nil && !t.involves(l.member, told.Team) {
+			continue
+		}
+		t.follow(func(r *roster.Roster) { r.Left(l.member, told.Team, told.Cause) })
+	}
+}
+
+// unseat stops following the log, and fails the calls that are running.
+func (t *Team) unseat(reason error) {
+	if t.local && t.Failure() == nil {
+		return
+	}
+	if t.candidacy == nil {
+		t.ownFence().Store(1)
+	}
+	t.withdraw(cmp.Or(t.Failure(), t.Err(), reason))
+}
+
+// withdraw is unseat, except that a call which has all that it needs may finish.
+func (t *Team) withdraw(reason error) {
+	t.hindrance.Store(&reason)
+	t.seated = false
+	clear(t.holds)
+	if t.roster != nil {
+		t.publish()
+	}
+	t.node.announce()
+}
+
+// Abort abandons the team and its forks, also if the team itself has already failed.
+func (t *Team) Abort() {
+	t.node.mu.Lock()
+	teams := slices.Collect(maps.Values(t.node.teams))
+	t.node.mu.Unlock()
+	_ = t.Abandon(fault.ErrAborted)
+	for _, team := range teams {
+		if team.config.Parent == t && team.config.forked {
+			team.Abort()
+		}
+	}
+}
+
+// Evict asks for a seat's member to be evicted from the job, with all of its teams.
+func (t *Team) Evict(seat roster.Seat, cause string) {
+	n := t.node
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if t.seated && n.machine != nil {
+		n.machine.Evict(now(), seat.Member, cause)
+		n.pump()
+		n.tickSoon()
+	}
 }

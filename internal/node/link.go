@@ -1,9 +1,9 @@
 package node
 
 import (
-	"encoding/json"
 	"errors"
 	"io"
+	"math"
 	"net"
 	"os"
 	"time"
@@ -11,136 +11,221 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/mooncake-go/mooncake/internal/membership"
 	"github.com/mooncake-go/mooncake/internal/memfd"
 )
 
-const (
-	// maxMessageBytes fits a notice that lists MaxRanks ranks, or a hello with the longest name.
-	maxMessageBytes = 16 << 10
-	// sendTimeout is reached only by a frozen peer whose socket is full.
-	sendTimeout = 10 * time.Second
-)
-
-// link is the socket to one peer process. It carries set-up messages and files, never data.
+// link is the socket to one member or joiner. It carries messages and files, never data.
+// The node's mu guards what changes after the handshake.
 type link struct {
-	rank   int
-	conn   *net.UnixConn
-	life   memfd.Segment
-	buffer []byte
+	socket
+	member membership.Member
+	card   card
+	arena  *os.File
+	head   memfd.Segment
 
-	// Guarded by the node's mu.
-	ended  bool
-	hellos map[string][]hello
+	clockOffset, lastSign time.Duration
+	// cause is set once the pulse has shown that the peer ended, which was noticed at endedAt.
+	cause   string
+	endedAt time.Duration
+
+	// backlog holds what a peer that is not reading has left no room for.
+	backlog []packet
+	inbox   []received
+	hellos  map[string][]hello
+	// welcome is the peer's last answer to this node's knock.
+	welcome *welcome
+	knocked bool
+	// dropped says that the link is no longer wanted, and closed that nothing more will be read.
+	dropped, closed, evicted bool
 }
 
-// message is what a link carries. Team is the receiver's number for the team, if the sender knows
-// it. A notice comes with the sender's hello, for a team that one side had not finished making.
+// message has one part after Index.
 type message struct {
-	Team   uint64  `json:",omitempty"`
-	Hello  *hello  `json:",omitempty"`
-	Offer  *Offer  `json:",omitempty"`
-	Notice *notice `json:",omitempty"`
+	// Index is how far the sender had applied the log. The message waits until the receiver has too.
+	Index   uint64              `json:",omitempty"`
+	Log     *membership.Message `json:",omitempty"`
+	Knock   *knock              `json:",omitempty"`
+	Welcome *welcome            `json:",omitempty"`
+	Hello   *hello              `json:",omitempty"`
+	Notice  *notice             `json:",omitempty"`
+	Ask     *ask                `json:",omitempty"`
+	Answer  *answer             `json:",omitempty"`
+	Offer   *offer              `json:",omitempty"`
+	// Return gives back the receiver's region at that offset.
+	Return int64 `json:",omitempty"`
 }
 
-func newLink(conn *net.UnixConn) *link {
-	return &link{conn: conn, buffer: make([]byte, maxMessageBytes), hellos: map[string][]hello{}}
+type received struct {
+	message
+	file *os.File
 }
 
-func (l *link) discard() { l.life.Unmap() }
+func (l *link) pulse() *pulse { return memfd.At[pulse](l.head, 0) }
 
-func (l *link) send(body any, file *os.File) error {
-	encoded, err := json.Marshal(body)
-	if err != nil {
-		return err
+// send never blocks. What fits is on its way when it returns, so that this process may exit.
+func (n *Node) send(l *link, m message, file *os.File) {
+	if l == nil || l.closed {
+		return
 	}
-	var rights []byte
-	if file != nil {
-		rights = unix.UnixRights(int(file.Fd()))
-	}
-	_ = l.conn.SetWriteDeadline(time.Now().Add(sendTimeout))
-	_, _, err = l.conn.WriteMsgUnix(encoded, rights, nil)
-	return err
-}
-
-// receive reads one message into body, and returns the file that came with it, if any.
-func (l *link) receive(body any) (*os.File, error) {
-	control := make([]byte, unix.CmsgLen(4))
-	size, controlSize, flags, _, err := l.conn.ReadMsgUnix(l.buffer, control)
-	if err != nil {
-		return nil, err
-	}
-	var file *os.File
-	if controls, _ := unix.ParseSocketControlMessage(control[:controlSize]); len(controls) == 1 {
-		if fds, _ := unix.ParseUnixRights(&controls[0]); len(fds) == 1 {
-			file = os.NewFile(uintptr(fds[0]), "peer")
+	for _, p := range packetsOf(m, file) {
+		if len(l.backlog) == 0 {
+			if err := l.write(p, false); !errors.Is(err, unix.EAGAIN) {
+				n.checkWrite(l, err)
+				continue
+			}
+			n.workers.Go(func() { n.flush(l) })
 		}
+		if p.file != nil {
+			fd, err := unix.FcntlInt(p.file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+			n.checkWrite(l, err)
+			p.file = os.NewFile(uintptr(fd), "backlog")
+		}
+		l.backlog = append(l.backlog, p)
 	}
-	switch {
-	case size == 0:
-		err = io.EOF
-	case flags&unix.MSG_CTRUNC != 0:
-		err = errors.New("a descriptor was dropped: too many open files")
-	default:
-		err = json.Unmarshal(l.buffer[:size], body)
-	}
-	if err != nil {
-		_ = file.Close()
-		return nil, err
-	}
-	return file, nil
 }
 
-func (l *link) receiveOnly(body any) error {
-	file, err := l.receive(body)
-	_ = file.Close()
-	return err
+// tell sends a team's message, which the peer reads once it knows as much of the log.
+func (n *Node) tell(to membership.Member, m message, file *os.File) {
+	if n.machine != nil {
+		m.Index = n.machine.Index()
+		n.send(n.links[to.ID], m, file)
+	}
 }
 
-// serve delivers a link's messages until it ends, and then tells every team.
+func (n *Node) flush(l *link) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for ; len(l.backlog) > 0; l.backlog = l.backlog[1:] {
+		p := l.backlog[0]
+		n.mu.Unlock()
+		n.checkWrite(l, l.write(p, true))
+		_ = p.file.Close()
+		n.mu.Lock()
+	}
+}
+
+// checkWrite ends a link that has lost a message. A peer that has gone is left to the reader, which
+// first delivers what that peer sent.
+func (n *Node) checkWrite(l *link, err error) {
+	if err != nil && !errors.Is(err, unix.EPIPE) && !errors.Is(err, unix.ECONNRESET) && !errors.Is(err, net.ErrClosed) {
+		n.log.Warn("a link broke", zap.Int("peer", l.member.Rank), zap.Error(err))
+		_ = l.conn.Close()
+	}
+}
+
+// serve delivers a link's messages until it ends. A peer that lives on without its link is silent.
 func (n *Node) serve(l *link) {
 	for {
 		var m message
-		file, err := l.receive(&m)
-		if errors.Is(err, unix.ECONNRESET) {
-			// Linux reports this once, ahead of the messages that the peer sent before it ended.
-			continue
-		}
+		file, err := l.receive(&m, math.MaxInt)
 		if err != nil {
 			if !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) {
-				n.log.Warn("dropping a link", zap.Int("peer", l.rank), zap.Error(err))
+				n.log.Warn("a link broke", zap.Int("peer", l.member.Rank), zap.Error(err))
 			}
+			_ = file.Close()
 			break
 		}
-		n.deliver(l, m, file)
+		n.mu.Lock()
+		if m.Log != nil && n.machine != nil && n.links[l.member.ID] == l {
+			if len(m.Log.Ended) > 0 {
+				// Whether the dead were answering until they ended is for each member to see.
+				n.feelPulses()
+			}
+			if m.Log.Verb != membership.Commit {
+				n.stir()
+			}
+			n.machine.Receive(now(), l.member, *m.Log)
+		} else {
+			l.inbox = append(l.inbox, received{m, file})
+		}
+		n.pump()
+		n.announce()
+		n.mu.Unlock()
 	}
 	_ = l.conn.Close()
-	n.log.Debug("link ended", zap.Int("peer", l.rank))
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	l.ended = true
-	for _, t := range n.teams {
-		t.markAbsent(l.rank, processEnded)
+	n.feelPulses()
+	l.closed = true
+	if l.dropped {
+		n.free(l)
+	} else {
+		n.dropIfStranger(l)
 	}
+	n.pump()
 	n.announce()
 }
 
-func (n *Node) deliver(l *link, m message, file *os.File) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	defer n.announce()
-	t := n.teams[m.Team]
-	switch {
-	case t != nil && m.Notice != nil:
-		t.markAbsent(l.rank, *m.Notice)
-	case m.Hello != nil && m.Notice != nil:
-		n.retract(l, *m.Hello, *m.Notice)
-	case m.Hello != nil:
-		l.hellos[m.Hello.Name] = append(l.hellos[m.Hello.Name], *m.Hello)
-	case t != nil && m.Offer != nil:
-		m.Offer.File = file
-		key := offerKey{l.rank, m.Offer.Topic}
-		t.offers[key] = append(t.offers[key], *m.Offer)
+// deliver passes on those of a link's messages that need not wait, and reports whether there were any.
+func (n *Node) deliver(l *link) (delivered bool) {
+	for ; len(l.inbox) > 0 && l.inbox[0].Index <= n.machine.Index(); delivered = true {
+		m := l.inbox[0]
+		l.inbox = l.inbox[1:]
+		switch {
+		case m.Log != nil:
+			n.machine.Receive(now(), l.member, *m.Log)
+		case m.Knock != nil:
+			n.answerKnock(l, *m.Knock)
+		case m.Welcome != nil:
+			n.welcomed(l, m.Welcome)
+		case m.Hello != nil:
+			l.hellos[m.Hello.Name] = append(l.hellos[m.Hello.Name], *m.Hello)
+		case m.Notice != nil:
+			n.noticed(l, *m.Notice)
+		case m.Ask != nil:
+			n.answerAsk(l, *m.Ask)
+		case m.Answer != nil:
+			n.answered(l, *m.Answer)
+		case m.Offer != nil:
+			n.offered(l, *m.Offer, m.file)
+		case m.Return != 0:
+			n.returned(l, m.Return)
+		}
+	}
+	return delivered
+}
+
+// dropIfStranger drops the link to one that has gone without being a member. A member's waits for its eviction.
+func (n *Node) dropIfStranger(l *link) {
+	if n.machine != nil && !n.present(l.member) {
+		n.drop(l)
+	}
+}
+
+// drop ends a link, after what the peer has sent so far.
+func (n *Node) drop(l *link) {
+	if l == nil || l.dropped {
 		return
 	}
-	_ = file.Close()
+	if l.dropped = true; l.closed {
+		n.free(l)
+	} else {
+		_ = l.conn.CloseRead()
+	}
+}
+
+// dropLinks ends every link, and forgets what is still to be read.
+func (n *Node) dropLinks() {
+	for _, l := range n.links {
+		n.drop(l)
+	}
+	clear(n.links)
+}
+
+func (n *Node) free(l *link) {
+	if n.links[l.member.ID] == l {
+		delete(n.links, l.member.ID)
+	}
+	if n.watched == l {
+		l.pulse().life.Disturb()
+		n.watched = nil
+	}
+	for _, m := range l.inbox {
+		_ = m.file.Close()
+	}
+	l.inbox = nil
+	n.forgiveLoans(l)
+	l.head.Unmap()
+	_ = l.arena.Close()
 }

@@ -1,147 +1,189 @@
-// Package node is the control plane. One Node per process owns a link to each peer process and
-// learns of their deaths. A Team is a named set of ranks that uses those links to pass windows.
+// Package node is the control plane. A Node is one process's end of a job: it has a link to each
+// peer process, hears of their deaths, and keeps the job's log with them. A Team is a named set of
+// the job's ranks, which follows that log and passes windows over those links.
 package node
 
 import (
+	"context"
 	"crypto/rand"
+	"encoding/binary"
 	"fmt"
-	"maps"
 	"net"
-	"os"
-	"slices"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 
-	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
+	"github.com/mooncake-go/mooncake/internal/membership"
 	"github.com/mooncake-go/mooncake/internal/memfd"
+	"github.com/mooncake-go/mooncake/internal/task"
 )
 
 // MaxRanks is the most ranks that a team can have.
 const MaxRanks = layout.MaxRanks
 
-// patrolInterval bounds how long a death goes unseen when no socket reports it.
-const patrolInterval = 100 * time.Millisecond
-
-// Node is one process's end of a job. It lives until its maker and all of its teams have let it go.
+// Node lives until its maker and all of its teams have let it go.
 type Node struct {
 	rank     int
 	log      *zap.Logger
 	card     card
 	listener *net.UnixListener
-	life     memfd.Segment
-	lifeFile *os.File
-	endLife  func()
-	closing  chan struct{}
-	workers  sync.WaitGroup
+	// head is the start of the arena: the pulse, and then the fences.
+	head    memfd.Segment
+	endLife func()
+	closing chan struct{}
+	workers sync.WaitGroup
+	// entering is a lock that can be waited for under a context. Its holder founds or enters the job.
+	entering chan struct{}
 
-	// connecting is a lock that can be waited for under a context. Its holder may add links.
-	connecting chan struct{}
-
-	mu       sync.Mutex
-	holders  int
-	links    map[int]*link
-	expected map[int]bool
-	teams    map[uint64]*Team
+	mu      sync.Mutex
+	holders int
+	arena   *memfd.Arena
+	loans   map[int64]*loan
+	job
+	clock
+	teams map[uint64]*Team
+	named map[string][]*Team
+	// lastTeam numbers the incarnations of teams.
 	lastTeam uint64
-	patrols  map[*func()]struct{}
-	// changed is closed and replaced whenever a link is made or ends, or a message arrives.
+	// changed is closed and replaced whenever something happens that a wait may be for.
 	changed chan struct{}
 }
 
+// job is the node's membership.
+type job struct {
+	self membership.Member
+	// machine is nil until the node founds or knocks, and after it has been evicted.
+	machine *membership.Machine
+	// residents holds the members by rank, as of the entry that is being applied.
+	residents map[int]membership.Member
+	// epoch is the index of the last entry that changed them.
+	epoch uint64
+	// busySince is when this node first heard of what the log is deciding, or 0 if that is nothing.
+	busySince time.Duration
+	// covered holds the ranks that belong to this job, whether or not they are in it now.
+	covered map[int]bool
+	// links holds the links by their peers' IDs, and shaking the IDs that are in a handshake.
+	links   map[uint64]*link
+	shaking map[uint64]bool
+	// expected holds the founders that may dial this one.
+	expected map[int]bool
+	// cards holds the last card that was seen for each rank, and origin the team whose store has more.
+	cards  map[int]card
+	origin *TeamConfig
+}
+
 // New starts the node of the process with the given rank in the job.
-func New(rank int, log *zap.Logger) (*Node, error) {
-	if rank < 0 {
-		return nil, fault.Argument("rank %d is negative", rank)
-	}
+func New(rank int, failureTimeout time.Duration, log *zap.Logger) (*Node, error) {
 	host, err := hostIdentity()
 	if err != nil {
 		return nil, err
 	}
 	n := &Node{
 		rank: rank, log: log.With(zap.Int("rank", rank)),
-		card:    card{Host: host, Socket: "@mooncake-" + rand.Text(), Key: rand.Text()},
-		closing: make(chan struct{}), connecting: make(chan struct{}, 1), changed: make(chan struct{}),
-		holders: 1, links: map[int]*link{}, expected: map[int]bool{}, teams: map[uint64]*Team{},
-		patrols: map[*func()]struct{}{},
+		card:    card{Rank: rank, Host: host, Socket: "@mooncake-" + rand.Text(), Key: rand.Text()},
+		closing: make(chan struct{}), entering: make(chan struct{}, 1), changed: make(chan struct{}),
+		holders: 1, loans: map[int64]*loan{}, teams: map[uint64]*Team{}, named: map[string][]*Team{},
+		job: job{
+			residents: map[int]membership.Member{}, covered: map[int]bool{}, links: map[uint64]*link{},
+			shaking: map[uint64]bool{}, expected: map[int]bool{}, cards: map[int]card{},
+		},
+		clock: clock{failureTimeout: failureTimeout, retime: make(chan struct{}, 1), patrols: map[*func()]struct{}{}},
 	}
-	if n.life, n.lifeFile, err = memfd.Create(memfd.LifeBytes); err != nil {
-		return nil, err
-	}
-	if n.endLife, err = memfd.At[memfd.Life](n.life, 0).Hold(); err == nil {
-		if n.listener, err = net.ListenUnix(network, &net.UnixAddr{Name: n.card.Socket}); err != nil {
-			n.endLife()
-		}
-	}
-	if err != nil {
-		n.life.Unmap()
-		_ = n.lifeFile.Close()
+	if err := n.open(); err != nil {
 		return nil, fmt.Errorf("mooncake: starting a node: %w", err)
 	}
+	n.incarnate()
 	n.workers.Go(n.accept)
-	n.workers.Go(n.patrol)
+	n.workers.Go(n.keepTime)
+	n.workers.Go(n.keepVigil)
 	return n, nil
 }
 
-// Rank returns the process's rank in the job.
-func (n *Node) Rank() int { return n.rank }
-
-// Release drops one hold on the node. The last one closes its links.
-func (n *Node) Release() {
-	n.mu.Lock()
-	n.holders--
-	last := n.holders == 0
-	links := slices.Collect(maps.Values(n.links))
-	n.mu.Unlock()
-	if !last {
-		return
+func (n *Node) open() (err error) {
+	if n.arena, err = memfd.NewArena(); err != nil {
+		return err
 	}
-	close(n.closing)
-	_ = n.listener.Close()
-	for _, l := range links {
-		_ = l.conn.Close()
+	if n.head, _, err = n.arena.Allocate(headBytes); err == nil {
+		if n.endLife, err = n.pulse().life.Hold(); err == nil {
+			if n.listener, err = net.ListenUnix(network, &net.UnixAddr{Name: n.card.Socket}); err == nil {
+				return nil
+			}
+			n.endLife()
+		}
 	}
-	n.workers.Wait()
-	for _, l := range links {
-		l.discard()
-	}
-	n.endLife()
-	n.life.Unmap()
-	_ = n.lifeFile.Close()
+	n.head.Unmap()
+	_ = n.arena.File.Close()
+	return err
 }
 
-func (n *Node) patrol() {
-	ticker := time.NewTicker(patrolInterval)
-	defer ticker.Stop()
-	var checks []*func()
-	for {
-		select {
-		case <-n.closing:
-			return
-		case <-ticker.C:
-		}
-		n.mu.Lock()
-		for _, l := range n.links {
-			if !l.ended && memfd.At[memfd.Life](l.life, 0).Ended() {
-				// The reader still delivers what the peer sent before it ended.
-				_ = l.conn.CloseRead()
-			}
-		}
-		checks = checks[:0]
-		for check := range n.patrols {
-			checks = append(checks, check)
-		}
-		n.mu.Unlock()
-		for _, check := range checks {
-			(*check)()
+// incarnate makes the node a member that no job has seen.
+func (n *Node) incarnate() {
+	var random [8]byte
+	_, _ = rand.Read(random[:])
+	n.self = membership.Member{Rank: n.rank, ID: binary.LittleEndian.Uint64(random[:]) | 1}
+	n.pulse().member.Store(n.self.ID)
+}
+
+// Covers reports whether all of the ranks belong to this node's job.
+func (n *Node) Covers(ranks []int) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, rank := range ranks {
+		if !n.covered[rank] {
+			return false
 		}
 	}
+	return true
+}
+
+// Release drops one hold on the node. The last one leaves the job.
+func (n *Node) Release() {
+	n.mu.Lock()
+	if n.holders--; n.holders > 0 {
+		n.mu.Unlock()
+		return
+	}
+	n.pulse().member.Store(0)
+	n.machine = nil
+	close(n.closing)
+	n.mu.Unlock()
+	n.endLife()
+	_ = n.listener.Close()
+	n.endVigil()
+	n.mu.Lock()
+	n.dropLinks()
+	n.mu.Unlock()
+	n.workers.Wait()
+	n.head.Unmap()
+	_ = n.arena.File.Close()
 }
 
 // announce wakes everything in await. The caller holds mu.
 func (n *Node) announce() {
 	close(n.changed)
 	n.changed = make(chan struct{})
+}
+
+// await runs check under mu, again after each change and each nap, until it is done or fails.
+func (n *Node) await(ctx context.Context, check func() (done bool, err error)) error {
+	for began := time.Now(); ; {
+		n.mu.Lock()
+		// Taken first, since the check itself may bring about what it waits for.
+		changed := n.changed
+		done, err := check()
+		n.mu.Unlock()
+		if done || err != nil {
+			return err
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		case <-time.After(task.Nap(time.Since(began))):
+		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+	}
 }

@@ -3,57 +3,187 @@ package node
 import (
 	"context"
 	"errors"
-	"net"
 	"os"
+	"slices"
 
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
+
+	"github.com/mooncake-go/mooncake/internal/fault"
+	"github.com/mooncake-go/mooncake/internal/membership"
+	"github.com/mooncake-go/mooncake/internal/roster"
 )
 
-// Offer is a file, such as a window's memory, that a rank gives to its peers.
-type Offer struct {
-	Topic string
-	// Note is a few words for the taker.
-	Note string
-	File *os.File `json:"-"`
+// offer gives a peer a window: a region of the sender's arena, or else a file.
+type offer struct {
+	Name string
+	// From and To are the sender's and the receiver's numbers for the team.
+	From, To    uint64
+	Topic, Note string `json:",omitempty"`
+	Offset      int64  `json:",omitempty"`
+	Size        int    `json:",omitempty"`
+}
+
+// Gift is what a peer has offered. The taker closes it.
+type Gift struct {
+	// Note is a few words from the giver.
+	Note   string
+	File   *os.File
+	Region *Region
+	err    error
+}
+
+// offers is a team's part in the passing of windows.
+type offers struct {
+	// standing holds what this rank gives to every seat, present or future.
+	standing []*standingOffer
+	taken    map[offerKey]Gift
+}
+
+type standingOffer struct {
+	offer
+	export func() (*os.File, error)
 }
 
 type offerKey struct {
-	jobRank int
-	topic   string
+	member membership.Member
+	team   uint64
+	topic  string
 }
 
-// Offer gives a file to every peer, without waiting for them. The caller keeps its own.
-func (t *Team) Offer(offer Offer) {
-	for _, other := range t.view.Others {
-		to := t.peers[other]
-		t.node.post(to.link, message{Team: to.team, Offer: &offer}, offer.File)
+// Offer gives a file to every peer, and to each that is activated later, without waiting for them.
+// export makes the file anew for each occasion, so that no descriptor is kept. It runs without the
+// node's lock, and should return ErrClosed once its memory is gone.
+func (t *Team) Offer(topic, note string, export func() (*os.File, error)) error {
+	file, err := export()
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }()
+	t.node.mu.Lock()
+	defer t.node.mu.Unlock()
+	t.uphold(&standingOffer{offer{Topic: topic, Note: note}, export}, file)
+	return nil
+}
+
+func (t *Team) uphold(o *standingOffer, file *os.File) {
+	t.standing = append(t.standing, o)
+	if t.seated {
+		for _, seat := range t.roster.Seats {
+			t.give(seat, o.offer, file)
+		}
 	}
 }
 
-// Take waits for a rank's next offer on a topic. The caller closes its file.
-func (t *Team) Take(ctx context.Context, rank int, topic string) (offer Offer, err error) {
+func (t *Team) give(seat roster.Seat, o offer, file *os.File) {
+	n := t.node
+	l := n.links[seat.Member.ID]
+	if _, absent := t.roster.Absence(seat); absent || l == nil || !t.seated {
+		return
+	}
+	if o.Name, o.From, o.To = t.config.Name, t.id, seat.Team; file == nil {
+		n.loans[o.Offset].borrowers[l]++
+	}
+	n.tell(seat.Member, message{Offer: &o}, file)
+}
+
+func (t *Team) offerAll(seat roster.Seat) {
+	for _, o := range t.standing {
+		if o.export == nil {
+			t.give(seat, o.offer, nil)
+		} else {
+			go t.exportTo(seat, o, t.id)
+		}
+	}
+}
+
+func (t *Team) exportTo(seat roster.Seat, o *standingOffer, incarnation uint64) {
+	file, err := o.export()
+	if err != nil {
+		if !errors.Is(err, fault.ErrClosed) {
+			t.node.log.Error("offering a window failed", zap.Error(t.Abandon(err)))
+		}
+		return
+	}
+	defer func() { _ = file.Close() }()
+	t.node.mu.Lock()
+	defer t.node.mu.Unlock()
+	if t.id == incarnation {
+		t.give(seat, o.offer, file)
+	}
+}
+
+func (n *Node) offered(l *link, o offer, file *os.File) {
+	t, gift := n.teams[o.To], Gift{Note: o.Note, File: file}
+	if t == nil || (t.roster != nil && !t.seated) {
+		// The sender counts on an incarnation whose notice it may have missed.
+		n.tell(l.member, message{Notice: &notice{Name: o.Name, Team: o.To, Cause: closedGroup}}, nil)
+		if _ = file.Close(); file == nil {
+			n.send(l, message{Return: o.Offset}, nil)
+		}
+		return
+	}
+	if file == nil {
+		gift.Region, gift.err = n.borrow(l, o)
+	}
+	key := offerKey{l.member, o.From, o.Topic}
+	t.taken[key].release()
+	if t.taken[key] = gift; t.seated {
+		t.alert()
+	}
+}
+
+// dropGifts releases what was never taken from seats that are not needed.
+func (t *Team) dropGifts(needed map[roster.Seat]bool) {
+	for key, gift := range t.taken {
+		rank := -1
+		if needed != nil {
+			rank = slices.Index(t.roster.JobRanks, key.member.Rank)
+		}
+		if rank < 0 || !t.gaveFromNewest(rank, key) || !needed[t.roster.Seats[rank]] {
+			gift.release()
+			delete(t.taken, key)
+		}
+	}
+}
+
+func (t *Team) gaveFromNewest(rank int, key offerKey) bool {
+	seat := t.roster.Seats[rank]
+	return seat.Member == key.member && seat.Team == key.team
+}
+
+func (g Gift) release() {
+	_ = g.File.Close()
+	g.Region.release()
+}
+
+// TryTake returns a seat's offer on a topic, if it has come. If the seat is absent without having
+// made one, found is true and the gift is empty. Each offer can be taken once.
+func (t *Team) TryTake(seat roster.Seat, topic string) (gift Gift, found bool, err error) {
+	t.node.mu.Lock()
+	defer t.node.mu.Unlock()
+	return t.take(seat, topic)
+}
+
+func (t *Team) take(seat roster.Seat, topic string) (Gift, bool, error) {
+	key := offerKey{seat.Member, seat.Team, topic}
+	if gift, found := t.taken[key]; found {
+		delete(t.taken, key)
+		return gift, true, gift.err
+	}
+	_, absent := t.roster.Absence(seat)
+	return Gift{}, absent, t.Err()
+}
+
+// Take waits, for at most the team's timeout, until TryTake finds something.
+func (t *Team) Take(ctx context.Context, seat roster.Seat, topic string) (gift Gift, err error) {
 	ctx, cancel := t.bounded(ctx)
 	defer cancel()
 	err = t.node.await(ctx, func() (found bool, err error) {
-		offer, found = shift(t.offers, offerKey{t.jobRanks[rank], topic})
-		if err = t.Err(); err == nil {
-			err = t.Absent(rank)
-		}
+		gift, found, err = t.take(seat, topic)
 		return found, err
 	})
 	if err != nil {
-		return offer, t.blame(ctx, rank, err)
+		return gift, t.blame(ctx, seat.Rank, err)
 	}
-	return offer, nil
-}
-
-// post sends a message, or ends the link, so that neither side waits for what cannot come.
-// A peer that has gone is left to the reader, which first delivers what that peer sent.
-func (n *Node) post(l *link, m message, file *os.File) {
-	if err := l.send(m, file); err != nil && !errors.Is(err, unix.EPIPE) && !errors.Is(err, unix.ECONNRESET) &&
-		!errors.Is(err, net.ErrClosed) {
-		n.log.Warn("dropping a link", zap.Int("peer", l.rank), zap.Error(err))
-		_ = l.conn.Close()
-	}
+	return gift, nil
 }

@@ -49,7 +49,7 @@ func DeviceWindowBytes(size int) int {
 type Device struct {
 	team       *node.Team
 	gpu        *cuda.Device
-	offset     int
+	link       *nvlink.Window
 	post, move cuda.Kernel
 
 	mu sync.Mutex
@@ -79,13 +79,28 @@ type Transfer struct {
 }
 
 // NewDevice loads the kernels, which use windows from offset on.
-func NewDevice(team *node.Team, gpu *cuda.Device, offset int) (*Device, error) {
+func NewDevice(team *node.Team, gpu *cuda.Device) (*Device, error) {
 	loaded, err := kernels.Load(gpu, "transfer", "transfer_post", "transfer_move")
 	if err != nil {
 		return nil, err
 	}
-	return &Device{team: team, gpu: gpu, offset: offset, post: loaded[0], move: loaded[1]}, nil
+	link, err := nvlink.Open(team, gpu, "transfers on the GPU", DeviceWindowBytes(team.Seating().Capacity))
+	return &Device{team: team, gpu: gpu, link: link, post: loaded[0], move: loaded[1]}, err
 }
+
+// Err returns the oldest error of a transfer that it has not returned yet, or else the window's.
+func (d *Device) Err() error {
+	if words, reported := d.link.NextReport(); reported {
+		return ReportedError(words)
+	}
+	return d.link.Err()
+}
+
+// Reset precedes a join.
+func (d *Device) Reset(context.Context) error { return nil }
+
+// Joined follows a join.
+func (d *Device) Joined(context.Context) error { return nil }
 
 func (d *Device) open(window *nvlink.Window) (err error) {
 	var board uint64
@@ -98,19 +113,23 @@ func (d *Device) open(window *nvlink.Window) (err error) {
 	if err := d.background.open(d); err != nil {
 		return err
 	}
-	lanes, slotBytes := ringShape(d.team.Size())
+	lanes, slotBytes := ringShape(d.team.Seating().Capacity)
 	d.window, d.board, d.joins = window, memfd.At[layout.Board](d.pinned, 0), map[uintptr]cuda.Event{}
 	d.common = layout.TransferArgs{
 		Link: window.Link(), Board: layout.Ptr[layout.Board](board),
-		WindowAt: uint64(d.offset), RingsAt: uint64(d.offset + ringsAt(d.team.Size())),
-		Rank: int32(d.team.Rank()), Lanes: int32(lanes), SlotBytes: int32(slotBytes),
+		RingsAt: uint64(ringsAt(d.team.Seating().Capacity)),
+		Rank:    int32(d.team.Rank()), Lanes: int32(lanes), SlotBytes: int32(slotBytes),
 	}
 	return nil
 }
 
 // Post enqueues the start of a message that has passed CheckPeer, and whose peer is mapped.
 // Unless the caller will join it at once, its data begins to move in the background.
-func (d *Device) Post(window *nvlink.Window, stream cuda.Stream, m Message, willJoin bool) (*Transfer, error) {
+func (d *Device) Post(ctx context.Context, stream cuda.Stream, m Message, willJoin bool) (*Transfer, error) {
+	window := d.link
+	if err := window.Install(ctx, d.team.Seating().Seats[m.Peer]); err != nil {
+		return nil, d.team.Abandon(err)
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.window == nil {
@@ -277,7 +296,7 @@ func (d *Device) Close() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.window == nil {
-		return nil
+		return d.link.Close()
 	}
 	err := task.Poll(context.Background(), d.quiet)
 	if d.joinedInGraph || len(d.graphs) > 0 {
@@ -290,7 +309,7 @@ func (d *Device) Close() error {
 	d.posts.Destroy()
 	d.gpu.Unpin(d.pinned)
 	d.window, d.board = nil, nil
-	return errors.Join(err, d.background.close())
+	return errors.Join(err, d.background.close(), d.link.Close())
 }
 
 // ReportedError returns the error for a transfer kernel's report.

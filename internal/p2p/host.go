@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/roster"
 	"github.com/mooncake-go/mooncake/internal/task"
 	"github.com/mooncake-go/mooncake/internal/transport/shm"
 )
@@ -42,17 +43,23 @@ func (r *Request) nextPiece() []byte {
 }
 
 // OpenHost is called by every member of the team.
-func OpenHost(ctx context.Context, team *node.Team) (*Host, error) {
-	window, err := shm.Open(ctx, team, "transfers", team.Size()*ringBytes)
+func OpenHost(team *node.Team) (*Host, error) {
+	window, err := shm.Open(team, "transfers", node.MaxRanks*ringBytes)
 	if err != nil {
 		return nil, err
 	}
-	h := &Host{team: team, window: window, channels: make([]*channel, team.Size()), posted: byTag[*Request]{}}
+	if err := window.Reach(context.Background(), team.View(roster.Host).Seats...); err != nil {
+		return nil, err
+	}
+	h := &Host{team: team, window: window, channels: make([]*channel, team.Seating().Capacity), posted: byTag[*Request]{}}
 	h.vacancy = make(chan struct{}, 1)
 	h.background = time.AfterFunc(time.Hour, h.driveInBackground)
 	h.background.Stop()
 	return h, nil
 }
+
+// Reset precedes a join.
+func (h *Host) Reset() error { return nil }
 
 // Close fails the unfinished requests and frees the window. The team has been abandoned.
 func (h *Host) Close() {

@@ -60,6 +60,9 @@ func (q *Queue) runAll(runner context.Context) {
 	}
 }
 
+// Waiting returns how many jobs have not begun.
+func (q *Queue) Waiting() int { return int(q.waiting.Load()) }
+
 // Leave follows Seize or a successful Enter.
 func (q *Queue) Leave() { q.turn.release() }
 

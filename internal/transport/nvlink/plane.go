@@ -35,13 +35,19 @@ func OpenPlane(team *node.Team, device *cuda.Device, topic string, size int) (_ 
 	return p, nil
 }
 
+// Drain waits for the launches, also those in graphs.
+func (p *Plane) Drain(ctx context.Context) error {
+	err := task.Poll(ctx, p.Order.Last().Done)
+	if err == nil && p.Order.Captured() {
+		// A replay may be running on any stream.
+		err = p.Side.Device.Synchronize()
+	}
+	return err
+}
+
 // Close follows the team's end, which has stopped every kernel's wait. It waits for the launches.
 func (p *Plane) Close() error {
-	err := task.Poll(context.Background(), p.Order.Last().Done)
-	if p.Order.Captured() {
-		// A replay may be running on any stream.
-		err = errors.Join(err, p.Side.Device.Synchronize())
-	}
+	err := p.Drain(context.Background())
 	p.Order.Destroy()
 	return errors.Join(err, p.Side.Destroy(), p.Window.Close())
 }

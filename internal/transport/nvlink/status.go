@@ -1,27 +1,65 @@
 package nvlink
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
+	"github.com/mooncake-go/mooncake/internal/roster"
 )
 
 // tellKernels runs whenever the team changes. Close stops it before giving up the status.
 func (w *Window) tellKernels() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	s := w.team.Seating()
 	w.status.TimeoutNanos.Store(uint64(w.team.Timeout()))
-	for _, other := range w.team.View().Others {
-		if w.team.Absent(other) != nil {
-			w.status.Absent[other].Store(1)
-		}
+	troubled := s.Decided[roster.GPU]
+	for rank, seat := range w.expected {
+		absent := s.Seats[rank] != seat || s.Absent[rank] != nil
+		w.status.Absent[rank].Store(flag(absent))
+		troubled = troubled || absent
 	}
-	if w.team.Err() != nil {
-		w.status.Aborted.Store(1)
+	w.status.Decided.Store(flag(s.Decided[roster.GPU]))
+	if w.status.Aborted.Store(flag(w.team.Err() != nil)); troubled {
+		Hurry()
 	}
 }
 
-// Err returns the team's error, after abandoning the team if a kernel has given up a wait.
+func flag(set bool) uint32 {
+	if set {
+		return 1
+	}
+	return 0
+}
+
+// expect says which seats the kernels' ranks stand for, in Status.Absent.
+func (w *Window) expect(seats ...roster.Seat) {
+	w.mu.Lock()
+	for _, seat := range seats {
+		w.expected[seat.Rank] = seat
+	}
+	w.mu.Unlock()
+	w.tellKernels()
+}
+
+// Misses reports whether a seat that the kernels expect at one of these ranks is absent.
+func (w *Window) Misses(ranks []int) bool {
+	return slices.ContainsFunc(ranks, func(rank int) bool { return w.status.Absent[rank].Load() != 0 })
+}
+
+func (w *Window) patrol() {
+	if w.Err() == nil && len(w.inquiries()) > 0 {
+		Hurry()
+	}
+}
+
+// Err returns why the results of the kernels so far cannot be trusted, or nil. It abandons the team
+// if one has given up a wait.
 func (w *Window) Err() error {
 	var failure uint32
 	after := w.team.Timeout()
@@ -38,10 +76,14 @@ func (w *Window) Err() error {
 		return w.team.Abandon(w.team.Absent(peer))
 	case layout.FailedTimeout:
 		return w.team.Abandon(&fault.TimeoutError{Ranks: []int{peer}, After: after})
+	case layout.FailedAborted:
+		return cmp.Or(w.team.Err(), w.team.Confirm())
+	case layout.FailedUnanswered:
+		return w.team.Abandon(errors.New("mooncake: a kernel waited in vain for the host to say who takes part"))
 	case layout.FailedUnjoined:
 		return w.team.Abandon(fmt.Errorf("mooncake: a graph holds a send or receive with rank %d, but not the wait for it", peer))
 	}
-	return w.team.Err()
+	return w.team.Confirm()
 }
 
 // NextReport returns the words of the oldest report that has not been returned, if there is one.

@@ -1,135 +1,115 @@
 // Package nvlink is the transport for GPU memory that peers can map: over NVLink, over PCIe, or on
 // one GPU that several ranks share. Kernels do the putting, signalling and waiting. This package
-// gives them their peers' windows, and tells them of losses through pinned memory.
+// gives them their peers' windows, and talks with them through pinned memory.
 package nvlink
 
 import (
-	"context"
 	"errors"
 	"fmt"
+	"os"
 	"reflect"
 	"sync"
 
 	"github.com/mooncake-go/mooncake/internal/cuda"
+	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/memfd"
 	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/roster"
 )
 
-// linkBytes at the start of each allocation hold its owner's layout.Link. The window follows.
-const linkBytes = 16 << 10
-
-// Window is one rank's access to the GPU windows of a team. Map, Share and Close must not run
-// at the same time as each other.
+// Window is one rank's access to the GPU windows of a team. It lasts through this rank's seats.
 type Window struct {
-	team     *node.Team
-	topic    string
-	device   *cuda.Device
-	mappings []cuda.Mapping
-	gpus     []gpuCard
-	stop     []func()
+	team   *node.Team
+	topic  string
+	device *cuda.Device
+	own    cuda.Mapping
+	stop   []func()
+	peers
 
-	mu      sync.Mutex
-	pinned  []byte
-	status  *layout.Status
-	reports uint64
-}
-
-type gpuCard struct {
-	uuid            string
-	multiprocessors int
+	// mu is taken under the node's lock, and so is never held across a call to CUDA or to the team.
+	mu            sync.Mutex
+	pinned        []byte
+	status        *layout.Status
+	statusAddress uint64
+	reports       uint64
+	// expected holds the seats that the kernels take each rank to be.
+	expected map[int]roster.Seat
 }
 
 // Open makes this rank's window of size zeroed bytes, and offers it to the peers without waiting
 // for them. A failure abandons the team. It may be called while a stream is being captured.
 func Open(team *node.Team, device *cuda.Device, topic string, size int) (*Window, error) {
-	w := &Window{
-		team: team, topic: topic, device: device,
-		mappings: make([]cuda.Mapping, team.Size()), gpus: make([]gpuCard, team.Size()),
-	}
+	w := &Window{team: team, topic: topic, device: device, expected: map[int]roster.Seat{}}
+	w.mapped = map[roster.Seat]peer{}
 	if err := w.create(size); err != nil {
 		return nil, team.Abandon(errors.Join(err, w.Close()))
 	}
-	w.stop = []func(){team.Watch(w.tellKernels), team.Patrol(func() { _ = w.Err() })}
+	w.stop = []func(){team.Watch(w.tellKernels), team.Patrol(w.patrol)}
 	return w, nil
 }
 
 func (w *Window) create(size int) (err error) {
-	var status uint64
-	if w.pinned, status, err = w.device.Pin(); err != nil {
+	if w.pinned, w.statusAddress, err = w.device.Pin(); err != nil {
 		return err
 	}
 	w.status = memfd.At[layout.Status](w.pinned, 0)
-	own, file, err := w.device.CreateShared(linkBytes + size)
-	if err != nil {
+	if w.own, err = w.device.CreateShared(layout.LinkBytes + size); err != nil {
 		return err
 	}
-	defer func() { _ = file.Close() }()
+	if err := w.Reset(w.own.Size - layout.LinkBytes); err != nil {
+		return err
+	}
+	return w.team.Offer(w.topic, fmt.Sprintln(w.device.UUID, w.device.Multiprocessors, w.own.Size), w.export)
+}
+
+func (w *Window) export() (*os.File, error) {
+	w.mapping.Lock()
+	defer w.mapping.Unlock()
+	if w.mapped == nil {
+		return nil, fault.ErrClosed
+	}
+	return w.own.Export()
+}
+
+// Reset gives the kernels a stale link to this rank alone, and zeroes the first bytes of its window.
+// It precedes a join, when no kernel is running.
+func (w *Window) Reset(bytes int) error {
 	rank := w.team.Rank()
-	w.mappings[rank], w.gpus[rank] = own, gpuCard{w.device.UUID, w.device.Multiprocessors}
-	link := layout.Link{Status: layout.Ptr[layout.Status](status), Attempt: uint64(w.team.View().Attempt)}
+	link := layout.Link{Status: layout.Ptr[layout.Status](w.statusAddress), Stale: 1, Span: uint32(rank + 1)}
 	link.Windows[rank] = layout.Ptr[byte](w.Local())
-	if err := errors.Join(w.device.Setup.Fill(own.Address, 0, own.Size), cuda.Store(w.device.Setup, own.Address, &link)); err != nil {
-		return err
+	w.mu.Lock()
+	w.status.Failure.Store(0)
+	for i := range w.status.Reports {
+		w.status.Reports[i].Number.Store(0)
 	}
-	w.team.Offer(node.Offer{Topic: w.topic, Note: fmt.Sprintln(w.device.UUID, w.device.Multiprocessors, own.Size), File: file})
-	return nil
+	w.reports = 0
+	clear(w.expected)
+	w.mu.Unlock()
+	w.Retire(func(roster.Seat) bool { return false })
+	return errors.Join(w.device.Setup.Fill(w.Local(), 0, bytes), cuda.Store(w.device.Setup, w.own.Address, &link))
 }
 
-// Map makes the windows of peers reachable through the link, waiting for each to open its own.
-// Those that are mapped already cost nothing. A failure abandons the team.
-func (w *Window) Map(ctx context.Context, peers ...int) error {
-	for _, peer := range peers {
-		if w.mappings[peer].Address != 0 {
-			continue
-		}
-		if err := w.mapPeer(ctx, peer); err != nil {
-			return w.team.Abandon(err)
-		}
-	}
-	return nil
+// MarkStale has the next launch ask who takes part. No kernel may be running.
+func (w *Window) MarkStale() error {
+	stale := uint32(1)
+	return cuda.Store(w.device.Setup, w.own.Address+OffsetOf[layout.Link]("Stale"), &stale)
 }
 
-func (w *Window) mapPeer(ctx context.Context, peer int) error {
-	offer, err := w.team.Take(ctx, peer, w.topic)
-	if err != nil {
-		return err
+// OffsetOf returns where a field is in a layout.
+func OffsetOf[T any](name string) uint64 {
+	field, found := reflect.TypeFor[T]().FieldByName(name)
+	if !found {
+		panic("mooncake: a layout has no field " + name)
 	}
-	defer func() { _ = offer.File.Close() }()
-	var size int
-	own := w.mappings[w.team.Rank()]
-	if _, err := fmt.Sscan(offer.Note, &w.gpus[peer].uuid, &w.gpus[peer].multiprocessors, &size); err != nil || size != own.Size {
-		return fmt.Errorf("mooncake: the GPU window of rank %d has %d bytes, and ours %d", peer, size, own.Size)
-	}
-	if w.mappings[peer], err = w.device.MapShared(offer.File, size); err != nil {
-		return fmt.Errorf("mooncake: cannot map the memory of rank %d: its GPU must be visible to this "+
-			"process, with peer access from ours: %w", peer, err)
-	}
-	table, _ := reflect.TypeFor[layout.Link]().FieldByName("Windows")
-	address := w.mappings[peer].Address + linkBytes
-	return cuda.Store(w.device.Setup, own.Address+uint64(table.Offset)+8*uint64(peer), &address)
+	return uint64(field.Offset)
 }
 
 // Link returns the address that kernels take to find every window.
-func (w *Window) Link() layout.Ptr[layout.Link] {
-	return layout.Ptr[layout.Link](w.mappings[w.team.Rank()].Address)
-}
+func (w *Window) Link() layout.Ptr[layout.Link] { return layout.Ptr[layout.Link](w.own.Address) }
 
 // Local returns the address of this rank's window.
-func (w *Window) Local() uint64 { return uint64(w.Link()) + linkBytes }
-
-// Share returns how many multiprocessors each rank can count on: the blocks of ranks that wait for
-// each other must all fit on their GPUs together. Once all are mapped, it is the same on all ranks.
-func (w *Window) Share() int {
-	sharers, share := map[gpuCard]int{}, w.device.Multiprocessors
-	for _, gpu := range w.gpus {
-		if gpu.uuid != "" {
-			sharers[gpu]++
-			share = min(share, gpu.multiprocessors/sharers[gpu])
-		}
-	}
-	return max(1, share)
-}
+func (w *Window) Local() uint64 { return w.own.Address + layout.LinkBytes }
 
 // Close unmaps the windows. Peers keep their own mappings. No kernel may still use the link, and
 // no graph that holds one may be launched again.
@@ -137,10 +117,15 @@ func (w *Window) Close() error {
 	for _, stop := range w.stop {
 		stop()
 	}
-	var err error
-	for _, mapping := range w.mappings {
-		err = errors.Join(err, mapping.Unmap())
+	desks.remove(w)
+	w.retiring.Wait()
+	w.mapping.Lock()
+	err := w.own.Unmap()
+	for _, p := range w.mapped {
+		err = errors.Join(err, p.Unmap())
 	}
+	w.mapped = nil
+	w.mapping.Unlock()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.pinned != nil {

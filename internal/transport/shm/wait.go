@@ -50,7 +50,7 @@ func (w *Window) Pause(b *Backoff, peer int) (long bool) {
 		relax()
 		return false
 	}
-	bell, wanted := w.doorbells[w.team.Rank()], doorbellFor(peer)
+	bell, wanted := w.bell, doorbellFor(peer)
 	// Between setting the doorbell and sleeping on it, the caller looks once more.
 	if b.armed && bell.Load() == wanted {
 		memfd.Sleep(bell, wanted, task.Nap(b.Waited()))

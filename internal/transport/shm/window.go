@@ -1,15 +1,18 @@
 // Package shm is the transport for host memory on one host.
 //
 // Each rank has a window that only it writes and that all of its peers map. It puts data there,
-// and signals by raising a flag. Flags count up and are never cleared.
+// and signals by raising a flag. So a rank that has been evicted can overwrite nothing of its peers'.
 package shm
 
 import (
 	"context"
+	"fmt"
+	"slices"
 	"sync/atomic"
 
 	"github.com/mooncake-go/mooncake/internal/memfd"
 	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/roster"
 )
 
 // LineBytes keeps words that different ranks write apart, also for adjacent-line prefetchers.
@@ -18,47 +21,64 @@ const LineBytes = 128
 // doorbellBytes precede each window, and keep it page-aligned.
 const doorbellBytes = 4096
 
-// Window is one rank's access to the windows of a whole team.
+// Window is one rank's access to the windows of a whole team. Only Pause and Interrupt may run at the
+// same time as a change to whom it reaches.
 type Window struct {
-	team     *node.Team
-	segments []memfd.Segment
-	memory   [][]byte
-	// doorbells are the only words that peers write. One says whom its owner sleeps for.
+	team  *node.Team
+	topic string
+	own   *node.Region
+	// bell is this rank's doorbell.
+	bell *atomic.Uint32
+	// These are indexed by rank. Doorbells are the only words that peers write. One says whom its owner sleeps for.
+	peers     []peer
+	memory    [][]byte
 	doorbells []*atomic.Uint32
 	unwatch   func()
 }
 
-// Open makes this rank's zeroed window and maps its peers'. Every member calls it with the same
-// topic and size. A failure abandons the team.
-func Open(ctx context.Context, team *node.Team, topic string, size int) (*Window, error) {
-	w := &Window{team: team, segments: make([]memfd.Segment, team.Size()), unwatch: func() {}}
-	if err := w.mapAll(ctx, topic, doorbellBytes+size); err != nil {
-		w.Close()
+// peer has a seat's region, or blank memory if the seat ended without having offered one.
+type peer struct {
+	seat   roster.Seat
+	region *node.Region
+	blank  memfd.Segment
+}
+
+// Open makes this rank's zeroed window and offers it, without waiting. Every member calls it with the
+// same topic and size. The window lasts through this rank's seats. A failure abandons the team.
+func Open(team *node.Team, topic string, size int) (*Window, error) {
+	own, err := team.Share(topic, doorbellBytes+size)
+	if err != nil {
 		return nil, team.Abandon(err)
 	}
-	for _, segment := range w.segments {
-		w.memory = append(w.memory, segment[doorbellBytes:])
-		w.doorbells = append(w.doorbells, memfd.At[atomic.Uint32](segment, 0))
-	}
+	w := &Window{team: team, topic: topic, own: own, bell: memfd.At[atomic.Uint32](own.Memory, 0)}
+	w.place(team.Rank(), own.Memory)
 	w.unwatch = team.Watch(w.Interrupt)
 	return w, nil
 }
 
-func (w *Window) mapAll(ctx context.Context, topic string, size int) error {
-	own, file, err := memfd.Create(size)
-	if err != nil {
-		return err
+func (w *Window) place(rank int, segment memfd.Segment) {
+	if more := rank + 1 - len(w.peers); more > 0 {
+		w.peers, w.memory = append(w.peers, make([]peer, more)...), append(w.memory, make([][]byte, more)...)
+		w.doorbells = append(w.doorbells, make([]*atomic.Uint32, more)...)
 	}
-	w.segments[w.team.Rank()] = own
-	w.team.Offer(node.Offer{Topic: topic, File: file})
-	_ = file.Close()
-	for _, other := range w.team.View().Others {
-		offer, err := w.team.Take(ctx, other, topic)
-		if err != nil {
-			return err
+	w.memory[rank], w.doorbells[rank] = segment[doorbellBytes:], memfd.At[atomic.Uint32](segment, 0)
+}
+
+// Reaches reports whether Of has the window of this very seat.
+func (w *Window) Reaches(seat roster.Seat) bool {
+	return seat.Rank == w.team.Rank() || (seat.Rank < len(w.peers) && w.memory[seat.Rank] != nil && w.peers[seat.Rank].seat == seat)
+}
+
+// Reach waits for the windows of seats, which replace those of their ranks' earlier ones.
+func (w *Window) Reach(ctx context.Context, seats ...roster.Seat) error {
+	for _, seat := range seats {
+		if w.Reaches(seat) {
+			continue
 		}
-		w.segments[other], err = memfd.Map(offer.File, size)
-		_ = offer.File.Close()
+		gift, err := w.team.Take(ctx, seat, w.topic)
+		if err == nil {
+			err = w.accept(seat, gift.Region)
+		}
 		if err != nil {
 			return err
 		}
@@ -66,69 +86,74 @@ func (w *Window) mapAll(ctx context.Context, topic string, size int) error {
 	return nil
 }
 
-// Of returns a rank's window. Only this rank's own may be written.
-func (w *Window) Of(rank int) []byte { return w.memory[rank] }
-
-// Flag returns the flag at an offset in a rank's window.
-func (w *Window) Flag(rank, offset int) *atomic.Uint64 {
-	return memfd.At[atomic.Uint64](w.memory[rank], offset)
-}
-
-// Signal raises this rank's flag at an offset, after all of its earlier writes, and wakes those
-// of peers that sleep for it.
-func (w *Window) Signal(peers []int, offset int, value uint64) {
-	w.Flag(w.team.Rank(), offset).Store(value)
-	for _, peer := range peers {
-		w.Wake(peer)
+// TryReach is Reach without the wait. The window is interrupted when an offer comes.
+func (w *Window) TryReach(seat roster.Seat) (reached bool, err error) {
+	if w.Reaches(seat) {
+		return true, nil
 	}
+	gift, found, err := w.team.TryTake(seat, w.topic)
+	if !found || err != nil {
+		return false, err
+	}
+	err = w.accept(seat, gift.Region)
+	return err == nil, err
 }
 
-// Meet is Signal for a rank that will await the same flag of its peers next, and reports whether they
-// have raised it already. It looks for their flags while its own is still on its way.
-func (w *Window) Meet(peers []int, offset int, value uint64) (met bool) {
-	storeRelease(w.Flag(w.team.Rank(), offset), value)
-	patience := spins
-	for _, peer := range peers {
-		for flag := w.Flag(peer, offset); patience > 0 && flag.Load() < value; patience-- {
-			relax()
+func (w *Window) accept(seat roster.Seat, region *node.Region) (err error) {
+	p, size := peer{seat: seat, region: region}, len(w.own.Memory)
+	var segment memfd.Segment
+	if region == nil {
+		if p.blank, err = memfd.Blank(size); err != nil {
+			return err
+		}
+		segment = p.blank
+	} else if segment = region.Memory; len(segment) != size {
+		region.Close()
+		return fmt.Errorf("mooncake: the shared memory of rank %d has %d bytes, and ours %d", seat.Rank, len(segment), size)
+	}
+	w.Forget(seat.Rank)
+	w.place(seat.Rank, segment)
+	w.peers[seat.Rank] = p
+	return nil
+}
+
+// Forget unmaps a peer's window, for good as far as its present seat goes.
+func (w *Window) Forget(rank int) {
+	if rank >= len(w.peers) || rank == w.team.Rank() {
+		return
+	}
+	if p := w.peers[rank]; p.region != nil {
+		p.region.Close()
+	} else {
+		p.blank.Unmap()
+	}
+	w.peers[rank], w.memory[rank], w.doorbells[rank] = peer{}, nil, nil
+}
+
+// Enter reaches the members of a view and forgets all others. It returns the windows by rank.
+func (w *Window) Enter(ctx context.Context, view *roster.View) ([][]byte, error) {
+	for rank := range w.peers {
+		if _, isMember := slices.BinarySearch(view.Members, rank); !isMember {
+			w.Forget(rank)
 		}
 	}
-	var fence atomic.Uint32
-	fence.Store(1)
-	for _, peer := range peers {
-		w.Wake(peer)
-	}
-	return patience > 0
+	err := w.Reach(ctx, view.Seats...)
+	return w.memory, err
 }
 
-// Wake wakes a peer that sleeps for this rank. It follows an atomic store to the window, which
-// pairs with the sleeper's store to its doorbell: one of the two sees the other.
-func (w *Window) Wake(peer int) {
-	bell := w.doorbells[peer]
-	if wanted := bell.Load(); wanted == doorbellFor(w.team.Rank()) || wanted == doorbellFor(AnyRank) {
-		ring(bell)
+// ForgetAll follows the end of this rank's own seat: its peers offer their windows anew to the next.
+func (w *Window) ForgetAll() {
+	for rank := range w.peers {
+		w.Forget(rank)
 	}
 }
 
-// Interrupt wakes this rank's own sleepers.
-func (w *Window) Interrupt() {
-	if bell := w.doorbells[w.team.Rank()]; bell.Load() != 0 {
-		ring(bell)
-	}
-}
-
-func doorbellFor(rank int) uint32 { return uint32(rank - AnyRank + 1) }
-
-func ring(bell *atomic.Uint32) {
-	if bell.Swap(0) != 0 {
-		memfd.Wake(bell)
-	}
-}
+// Of returns a rank's window. Only this rank's own may be written.
+func (w *Window) Of(rank int) []byte { return w.memory[rank] }
 
 // Close unmaps the windows, which nothing may be using. Peers keep their own mappings.
 func (w *Window) Close() {
 	w.unwatch()
-	for _, segment := range w.segments {
-		segment.Unmap()
-	}
+	w.ForgetAll()
+	w.own.Close()
 }

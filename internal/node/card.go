@@ -1,0 +1,64 @@
+package node
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"strings"
+)
+
+// Store is what a node needs from a key-value store. It is only called on a goroutine that makes or
+// joins a team.
+type Store interface {
+	Set(ctx context.Context, key string, value []byte) error
+	Get(ctx context.Context, key string) ([]byte, error)
+	Check(ctx context.Context, keys ...string) (bool, error)
+}
+
+// card is what a node publishes in the store so that its peers can reach it.
+type card struct {
+	Rank   int
+	Host   string
+	Socket string
+	Key    string
+}
+
+// hostIdentity is equal for processes that can reach each other's abstract sockets.
+func hostIdentity() (string, error) {
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil {
+		return "", fmt.Errorf("mooncake: identifying this host: %w", err)
+	}
+	namespace, err := os.Readlink("/proc/thread-self/ns/net")
+	if err != nil {
+		return "", fmt.Errorf("mooncake: identifying this host: %w", err)
+	}
+	return strings.TrimSpace(string(boot)) + " " + namespace, nil
+}
+
+func cardKey(team string, rank int) string { return fmt.Sprintf("mooncake/%s/node/%d", team, rank) }
+
+func (n *Node) publishCard(ctx context.Context, team *TeamConfig) error {
+	published, _ := json.Marshal(n.card)
+	if err := team.Store.Set(ctx, cardKey(team.Name, n.rank), published); err != nil {
+		return fmt.Errorf("mooncake: publishing this rank's address: %w", err)
+	}
+	return nil
+}
+
+// readCard waits until a rank has published a card. It may be that of an earlier run.
+func (n *Node) readCard(ctx context.Context, team *TeamConfig, rank int) (peer card, err error) {
+	published, err := team.Store.Get(ctx, cardKey(team.Name, rank))
+	if err != nil {
+		return peer, fmt.Errorf("mooncake: reading the address of rank %d from the store: %w", rank, err)
+	}
+	if err := json.Unmarshal(published, &peer); err != nil {
+		return peer, fmt.Errorf("mooncake: the store's address of rank %d is damaged: %w", rank, err)
+	}
+	if peer.Host != n.card.Host {
+		return peer, fmt.Errorf("mooncake: rank %d is on another host or in another network namespace, "+
+			"and only ranks that share memory are supported", rank)
+	}
+	return peer, nil
+}

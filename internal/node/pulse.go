@@ -1,0 +1,186 @@
+package node
+
+import (
+	"maps"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/mooncake-go/mooncake/internal/membership"
+	"github.com/mooncake-go/mooncake/internal/memfd"
+)
+
+const (
+	pulseBytes = 4096
+	// maxTeams bounds the groups and joins in a node's life. Each has a fence of 4 bytes.
+	maxTeams  = 16 << 20
+	headBytes = pulseBytes + 4*maxTeams
+
+	// idlePeriod is how often a node beats while it is in no job.
+	idlePeriod = 25 * time.Millisecond
+	// longestVigil bounds how long a node may watch a member that is no longer its neighbour.
+	longestVigil = time.Second
+
+	processEnded = "its process ended"
+	leftJob      = "it left the job"
+)
+
+// pulse begins an arena. From it, peers on the host read that a node has ended or is silent.
+type pulse struct {
+	life memfd.Life
+	// member is the node's present ID, or 0 once it has closed.
+	member atomic.Uint64
+	// beat is when the node last ran, by its own clock.
+	beat atomic.Int64
+}
+
+// clock is the node's periodic work.
+type clock struct {
+	failureTimeout time.Duration
+	// retime has the next tick come at once.
+	retime  chan struct{}
+	patrols map[*func()]struct{}
+	// watched is the neighbour on whose life the vigil sleeps, and vigilOver says that it has ended.
+	watched   *link
+	vigilOver bool
+}
+
+var started = time.Now()
+
+func now() time.Duration { return time.Since(started) }
+
+func (n *Node) pulse() *pulse { return memfd.At[pulse](n.head, 0) }
+
+func (n *Node) beat() { n.pulse().beat.Store(int64(now())) }
+
+// SetFailureTimeout sets how long a peer may be silent before this node asks for its eviction.
+func (n *Node) SetFailureTimeout(timeout time.Duration) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.failureTimeout = timeout; n.machine != nil {
+		n.machine.SetFailureTimeout(timeout)
+	}
+	n.tickSoon()
+}
+
+func (n *Node) tickSoon() {
+	select {
+	case n.retime <- struct{}{}:
+	default:
+	}
+}
+
+func (n *Node) keepTime() {
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	for {
+		select {
+		case <-n.closing:
+			return
+		case <-n.retime:
+		case <-timer.C:
+		}
+		n.beat()
+		n.mu.Lock()
+		next := now() + idlePeriod
+		if n.feelPulses(); n.machine != nil {
+			next = n.machine.Tick(now())
+			n.pump()
+		}
+		checks := slices.Collect(maps.Keys(n.patrols))
+		n.mu.Unlock()
+		timer.Reset(next - now())
+		for _, check := range checks {
+			(*check)()
+		}
+	}
+}
+
+// feelPulses tells the machine who was alive when, and who has ended.
+func (n *Node) feelPulses() {
+	var ended []*link
+	for _, l := range n.links {
+		theirs := l.pulse()
+		// Clocks may differ, and the least difference that was seen is the nearest to the true one.
+		beat := time.Duration(theirs.beat.Load())
+		l.clockOffset = min(l.clockOffset, now()-beat)
+		l.lastSign = beat + l.clockOffset
+		if n.machine != nil && !l.closed {
+			n.machine.Heard(l.lastSign, l.member)
+		}
+		switch died := theirs.life.Ended(); {
+		case l.cause != "":
+			continue
+		case theirs.member.Load() != l.member.ID:
+			l.cause = leftJob
+		case died:
+			l.cause = processEnded
+		default:
+			continue
+		}
+		l.endedAt, ended = now(), append(ended, l)
+	}
+	for _, l := range ended {
+		if n.machine != nil {
+			n.machine.Crashed(now(), l.member, l.cause)
+		}
+		n.dropIfStranger(l)
+		n.announce()
+	}
+}
+
+// keepVigil sleeps on the life of the next member in a ring, since a death wakes only one sleeper.
+// Whoever wakes feels every pulse, and tells the leader.
+func (n *Node) keepVigil() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for n.holders > 0 {
+		n.feelPulses()
+		n.pump()
+		n.watched = n.neighbour()
+		changed := n.changed
+		sleep := func(time.Duration) {
+			select {
+			case <-changed:
+			case <-n.closing:
+			}
+		}
+		if n.watched != nil {
+			sleep = n.watched.pulse().life.Vigil()
+		}
+		n.mu.Unlock()
+		sleep(longestVigil)
+		n.mu.Lock()
+	}
+	n.watched, n.vigilOver = nil, true
+}
+
+func (n *Node) neighbour() (next *link) {
+	distance := func(member membership.Member) uint { return uint(member.Rank - n.rank) }
+	for _, member := range n.residents {
+		if l := n.links[member.ID]; l != nil && l.cause == "" && (next == nil || distance(member) < distance(next.member)) {
+			next = l
+		}
+	}
+	return next
+}
+
+// moveVigil follows a change of members.
+func (n *Node) moveVigil() {
+	if n.watched != nil && (n.holders == 0 || n.watched != n.neighbour()) {
+		n.watched.pulse().life.Disturb()
+	}
+}
+
+func (n *Node) endVigil() {
+	// The vigil may be just about to sleep, and then misses a disturbance.
+	for over := false; ; time.Sleep(50 * time.Microsecond) {
+		n.mu.Lock()
+		n.moveVigil()
+		over = n.vigilOver
+		n.mu.Unlock()
+		if over {
+			return
+		}
+	}
+}

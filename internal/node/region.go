@@ -1,0 +1,96 @@
+package node
+
+import (
+	"slices"
+
+	"github.com/mooncake-go/mooncake/internal/memfd"
+)
+
+// Region is a mapping of shared memory: this rank's own, or one that a peer has lent.
+type Region struct {
+	Memory memfd.Segment
+	node   *Node
+	offset int64
+	// One of lender and owner is set.
+	lender *link
+	owner  *Team
+}
+
+// loan keeps a region's pages until its owner and all who borrowed it have closed it.
+type loan struct {
+	size      int
+	borrowers map[*link]int
+	closed    bool
+}
+
+// Share makes a zeroed region, and offers it to every peer and to each that is activated later.
+func (t *Team) Share(topic string, size int) (*Region, error) {
+	n := t.node
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	memory, offset, err := n.arena.Allocate(size)
+	if err != nil {
+		return nil, err
+	}
+	n.loans[offset] = &loan{size: size, borrowers: map[*link]int{}}
+	t.uphold(&standingOffer{offer: offer{Topic: topic, Offset: offset, Size: size}}, nil)
+	return &Region{Memory: memory, node: n, offset: offset, owner: t}, nil
+}
+
+func (n *Node) borrow(l *link, o offer) (*Region, error) {
+	memory, err := memfd.Map(l.arena, o.Offset, o.Size)
+	if err != nil {
+		return nil, err
+	}
+	return &Region{Memory: memory, node: n, offset: o.Offset, lender: l}, nil
+}
+
+// Close unmaps the region, before its team is closed. Peers keep their own mappings.
+func (r *Region) Close() {
+	// Unmapping the last of a dead peer's memory frees it, which takes too long to hold the lock for.
+	r.Memory.Unmap()
+	r.Memory = nil
+	r.node.mu.Lock()
+	defer r.node.mu.Unlock()
+	r.release()
+}
+
+func (r *Region) release() {
+	if r == nil {
+		return
+	}
+	if r.Memory.Unmap(); r.lender != nil {
+		r.node.send(r.lender, message{Return: r.offset}, nil)
+		return
+	}
+	r.owner.standing = slices.DeleteFunc(r.owner.standing, func(o *standingOffer) bool { return o.Offset == r.offset })
+	r.node.loans[r.offset].closed = true
+	r.node.settleLoan(r.offset)
+}
+
+func (n *Node) returned(l *link, offset int64) {
+	if lent := n.loans[offset]; lent != nil {
+		if lent.borrowers[l]--; lent.borrowers[l] <= 0 {
+			delete(lent.borrowers, l)
+		}
+		n.settleLoan(offset)
+	}
+}
+
+// forgiveLoans follows the end of a link. A peer that lives on has been fenced, unless this node is
+// the one that is out, and then the peer may still be finishing a call.
+func (n *Node) forgiveLoans(l *link) {
+	for offset, lent := range n.loans {
+		if lent.borrowers[l] > 0 && (l.evicted || l.cause != "") {
+			delete(lent.borrowers, l)
+			n.settleLoan(offset)
+		}
+	}
+}
+
+func (n *Node) settleLoan(offset int64) {
+	if lent := n.loans[offset]; lent.closed && len(lent.borrowers) == 0 {
+		n.arena.Free(offset, lent.size)
+		delete(n.loans, offset)
+	}
+}

@@ -1,0 +1,167 @@
+package nvlink
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/mooncake-go/mooncake/internal/cuda"
+	"github.com/mooncake-go/mooncake/internal/layout"
+	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/roster"
+)
+
+// peers is the mappings of other ranks' windows. One goroutine at a time may change them.
+type peers struct {
+	mapping sync.Mutex
+	// mapped is nil after Close.
+	mapped   map[roster.Seat]peer
+	retiring sync.WaitGroup
+}
+
+// peer has no Mapping if its seat ended without having offered a window.
+type peer struct {
+	cuda.Mapping
+	gpu gpuCard
+}
+
+type gpuCard struct {
+	uuid            string
+	multiprocessors int
+}
+
+// Address returns a seat's window, if it is mapped. For a seat that never offered one that is this
+// rank's own, where what kernels write at this rank's index is never read.
+func (w *Window) Address(seat roster.Seat) (address uint64, mapped bool) {
+	w.mapping.Lock()
+	defer w.mapping.Unlock()
+	p, mapped := w.mapped[seat]
+	if p.Address == 0 {
+		return w.Local(), mapped || seat.Rank == w.team.Rank()
+	}
+	return p.Address + layout.LinkBytes, true
+}
+
+// Map maps the windows of seats, waiting for each to open its own or to leave.
+func (w *Window) Map(ctx context.Context, seats ...roster.Seat) error {
+	for _, seat := range seats {
+		if _, mapped := w.Address(seat); mapped {
+			continue
+		}
+		gift, err := w.team.Take(ctx, seat, w.topic)
+		if err == nil {
+			err = w.accept(seat, gift)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// TryMap is Map without the wait. It returns the ranks whose windows have not been offered yet.
+func (w *Window) TryMap(seats ...roster.Seat) (missing []int, err error) {
+	for _, seat := range seats {
+		if _, mapped := w.Address(seat); mapped {
+			continue
+		}
+		gift, found, err := w.team.TryTake(seat, w.topic)
+		if !found {
+			missing = append(missing, seat.Rank)
+		} else if err == nil {
+			err = w.accept(seat, gift)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return missing, nil
+}
+
+func (w *Window) accept(seat roster.Seat, gift node.Gift) (err error) {
+	var p peer
+	if gift.File != nil {
+		defer func() { _ = gift.File.Close() }()
+		var size int
+		if _, err := fmt.Sscan(gift.Note, &p.gpu.uuid, &p.gpu.multiprocessors, &size); err != nil || size != w.own.Size {
+			return fmt.Errorf("mooncake: the GPU window of rank %d has %d bytes, and ours %d", seat.Rank, size, w.own.Size)
+		}
+		if p.Mapping, err = w.device.MapShared(gift.File, size); err != nil {
+			return fmt.Errorf("mooncake: cannot map the memory of rank %d: its GPU must be visible to this "+
+				"process, with peer access from ours: %w", seat.Rank, err)
+		}
+	}
+	w.mapping.Lock()
+	defer w.mapping.Unlock()
+	w.mapped[seat] = p
+	return nil
+}
+
+// Install maps the windows of seats and writes them to the link, from the host. Those that are
+// there already cost nothing. No kernel may be using an earlier window of their ranks.
+func (w *Window) Install(ctx context.Context, seats ...roster.Seat) error {
+	for _, seat := range seats {
+		w.mu.Lock()
+		installed := w.expected[seat.Rank] == seat
+		w.mu.Unlock()
+		if installed || seat.Rank == w.team.Rank() {
+			continue
+		}
+		if err := w.Map(ctx, seat); err != nil {
+			return err
+		}
+		address, _ := w.Address(seat)
+		if err := cuda.Store(w.device.Setup, w.own.Address+OffsetOf[layout.Link]("Windows")+8*uint64(seat.Rank), &address); err != nil {
+			return err
+		}
+		w.expect(seat)
+	}
+	return nil
+}
+
+// Stage puts the mapped windows of seats where a kernel copies them to the link from, and no others.
+func (w *Window) Stage(seats []roster.Seat) {
+	clear(w.status.Windows[:])
+	for _, seat := range seats {
+		address, _ := w.Address(seat)
+		w.status.Windows[seat.Rank] = layout.Ptr[byte](address)
+	}
+	w.expect(seats...)
+}
+
+// Retire unmaps the windows that are not kept, which no kernel may use any more. It does so in the
+// background, since the driver may wait for a kernel that waits for the caller.
+func (w *Window) Retire(keep func(roster.Seat) bool) {
+	w.mapping.Lock()
+	defer w.mapping.Unlock()
+	for seat, p := range w.mapped {
+		if !keep(seat) {
+			delete(w.mapped, seat)
+			w.retiring.Go(func() { _ = p.Unmap() })
+		}
+	}
+}
+
+// Share returns how many multiprocessors each rank can count on: the blocks of ranks that wait for
+// each other must all fit on their GPUs together. Where mapped ranks share a GPU, those that are
+// still to come are taken to share it too.
+func (w *Window) Share() int {
+	w.mapping.Lock()
+	defer w.mapping.Unlock()
+	sharers := map[gpuCard]int{{w.device.UUID, w.device.Multiprocessors}: 1}
+	unseen := w.team.Seating().Capacity - 1
+	for _, p := range w.mapped {
+		if p.Address != 0 {
+			sharers[p.gpu]++
+			unseen--
+		}
+	}
+	share := w.device.Multiprocessors
+	for gpu, count := range sharers {
+		if count > 1 {
+			count += max(0, unseen)
+		}
+		share = min(share, gpu.multiprocessors/count)
+	}
+	return max(1, share)
+}

@@ -169,6 +169,7 @@ func (c *Call) taken(from int) tensor.View {
 
 // relays reports whether the call is a reduction that each rank does one shard of, for the others
 // to collect. That costs a round more than reducing everything everywhere, and reads far less.
-func (c *Call) relays(members int) bool {
-	return c.reduces && c.even() && members > 2 && c.Input.Size()*(members-1) > hostDirectBytes
+// directBytes is the most that a rank reads from its peers to save that round.
+func (c *Call) relays(members, directBytes int) bool {
+	return c.reduces && c.even() && members > 2 && c.Input.Size()*(members-1) > directBytes
 }

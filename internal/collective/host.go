@@ -18,15 +18,12 @@ const (
 	// inlineAt is where a tiny payload goes, in the cache line of its flag.
 	inlineAt    = 32
 	inlineBytes = 64 - inlineAt
-	// Two ranks run at once, and do best with steps that stay in their caches. More ranks may have
-	// to take turns on a core in every round, and do best with few rounds.
-	pairStepBytes = 256 << 10
-	teamStepBytes = 512 << 10
-	// hostDirectBytes is the most that a rank reads from its peers to save the round of a relay.
-	hostDirectBytes = 96 << 10
-	maxReasonBytes  = 512
+	// HostStepBytes is the size of a step. More than two ranks may have to take turns on a core in every
+	// round, and do best with few rounds. Two run at once, and take half, which stays in their caches.
+	HostStepBytes  = 512 << 10
+	maxReasonBytes = 512
 
-	sizesAt   = shm.LineBytes + teamStepBytes
+	sizesAt   = shm.LineBytes + HostStepBytes
 	slotBytes = sizesAt + 16*layout.MaxRanks
 	// baseAt is where a rank's flag says which view it has reached, and so that it reads no older slot.
 	baseAt = hostSlots * slotBytes
@@ -42,8 +39,9 @@ type slotHead struct {
 
 // Host runs one team's collectives on host memory. One goroutine at a time may use it.
 type Host struct {
-	wire Wire
-	view *roster.View
+	wire      Wire
+	view      *roster.View
+	stepBytes int
 	// windows holds the members' by rank, or is nil until they have all reached the view.
 	windows [][]byte
 	// round numbers the next round. Those before it were signalled.
@@ -55,10 +53,13 @@ type Host struct {
 
 // NewHost returns a Host whose calls begin in a founder's view.
 func NewHost(wire Wire, view *roster.View) *Host {
-	h := &Host{wire: wire, view: view, round: 1}
+	h := &Host{wire: wire, view: view, stepBytes: HostStepBytes, round: 1}
 	h.judge = h.judged.judge
 	return h
 }
+
+// SetStepBytes makes steps smaller, so that a simulated call has many for little data. All members must agree.
+func (h *Host) SetStepBytes(bytes int) { h.stepBytes = bytes }
 
 // Rounds returns the count of rounds before the next call.
 func (h *Host) Rounds() uint64 { return h.round - 1 }

@@ -31,9 +31,9 @@ type hostPlan struct {
 func (p *hostPlan) begin() {
 	p.view, p.first, p.steps, p.committed = p.host.view, p.host.round, 1, 0
 	members := len(p.view.Members)
-	p.piece, p.payloadAt, p.relayed = teamStepBytes, shm.LineBytes, p.relays(members)
+	p.piece, p.payloadAt, p.relayed = p.host.stepBytes, shm.LineBytes, p.relays(members, p.host.stepBytes*3/16)
 	if members <= 2 {
-		p.piece = pairStepBytes
+		p.piece /= 2
 	}
 	if p.splitsInput {
 		p.piece = p.piece / members / cacheLineBytes * cacheLineBytes

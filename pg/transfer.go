@@ -27,13 +27,14 @@ func Recv[D tensor.Data](ctx context.Context, g *Group, data D, from, tag int) (
 	return work.Source(), err
 }
 
-// ISend is Send in the background. On the host, the end of ctx cancels it, which makes the group unusable.
+// ISend is Send in the background. On the host, the end of ctx or a timeout withdraws it, with this
+// rank's earlier unfinished sends to that peer. The receives that meet them fail, and the group stays usable.
 func ISend[D tensor.Data](ctx context.Context, g *Group, data D, to, tag int) *Work {
 	return g.post(ctx, sendOf(data, to, tag), nil, false)
 }
 
-// IRecv is Recv in the background. On the host, the end of ctx cancels it, which leaves the group
-// usable if it had not met a send.
+// IRecv is Recv in the background. On the host, the end of ctx or a timeout withdraws it. A send that
+// it had met fails, any other waits for the next receive, and the group stays usable.
 func IRecv[D tensor.Data](ctx context.Context, g *Group, data D, from, tag int) *Work {
 	return g.post(ctx, recvOf(data, from, tag), nil, false)
 }

@@ -2,14 +2,19 @@ package p2p
 
 import (
 	"bytes"
+	"slices"
 
+	"github.com/mooncake-go/mooncake/internal/roster"
 	"github.com/mooncake-go/mooncake/internal/transport/shm"
 )
 
-// channel is the state of all transfers with one peer. The host's mu guards it.
+// channel is the state of all transfers with one seat of a peer. The host's mu guards it.
 type channel struct {
 	ring
+	seat roster.Seat
 	peer int
+	// reached says that the peer's window is mapped. Nothing is written before.
+	reached bool
 	// sends and streams hold, by the sender's number, the sends that are not settled and the
 	// receives that have accepted one.
 	sends, streams map[uint64]*Request
@@ -38,6 +43,9 @@ type outgoing struct {
 
 // advance does what can be done without waiting, up to a ring's worth, and reports whether that was anything.
 func (h *Host) advance(c *channel) bool {
+	if c.theirs == nil && !h.reach(c) {
+		return false
+	}
 	written, read := c.written, c.read
 	for range ringCells {
 		terms, cell, ok := c.peek()
@@ -47,6 +55,9 @@ func (h *Host) advance(c *channel) bool {
 		h.handle(c, terms, cell)
 		c.consume()
 	}
+	if len(c.streams) > 0 {
+		h.endWithdrawnStreams(c)
+	}
 	for len(c.control) > 0 && c.write(c.control[0].cellTerms, c.control[0].payload) {
 		sent := c.control[0]
 		if c.control = dropFirst(c.control); sent.then != nil {
@@ -55,11 +66,12 @@ func (h *Host) advance(c *channel) bool {
 	}
 	for len(c.control) == 0 && len(c.bulk) > 0 && c.written-written < ringCells {
 		send := c.bulk[0]
-		if !c.write(cellTerms{kind: streamed, send: send.number}, send.nextPiece()) {
+		piece := send.nextPiece()
+		if !c.write(cellTerms{kind: streamed, send: send.number}, piece) {
 			break
 		}
 		h.window.Wake(c.peer)
-		if send.moved += payloadBytes; send.moved >= send.Data.Size() {
+		if send.moved += len(piece); send.moved == send.Data.Size() {
 			c.bulk = dropFirst(c.bulk)
 		}
 	}
@@ -105,6 +117,12 @@ func (h *Host) handle(c *channel, terms cellTerms, cell []byte) {
 			}
 			h.finish(send, err)
 		}
+	case dropped:
+		if send := c.sends[terms.send]; send != nil {
+			delete(c.sends, terms.send)
+			c.bulk = slices.DeleteFunc(c.bulk, func(r *Request) bool { return r == send })
+			h.finish(send, h.givenUpBy(c.peer, terms.bytes))
+		}
 	}
 }
 
@@ -114,7 +132,9 @@ func (h *Host) match(c *channel, receive *Request, o offer) {
 		c.open++
 		receive.Peer = c.peer
 	}
-	switch {
+	switch l := labelOf(c.theirs); {
+	case o.send <= l.withdrawn.Load():
+		h.finish(receive, h.givenUpBy(c.peer, l.after.Load()))
 	case !receive.shape().fits(o.shape()):
 		c.answer(settled, o.send, receive, mismatch(c.peer, h.team.Rank(), o.shape(), receive.shape()))
 	case o.bytes <= payloadBytes:
@@ -133,20 +153,4 @@ func (c *channel) answer(kind cellKind, send uint64, receive *Request, err error
 		cell.then, cell.err = receive, err
 	}
 	c.control = append(c.control, cell)
-}
-
-// fail ends every request that the channel holds.
-func (h *Host) fail(c *channel, err error) {
-	for _, requests := range []map[uint64]*Request{c.sends, c.streams} {
-		for _, r := range requests {
-			h.finish(r, err)
-		}
-		clear(requests)
-	}
-	for _, cell := range c.control {
-		if cell.then != nil {
-			h.finish(cell.then, err)
-		}
-	}
-	c.control, c.bulk = nil, nil
 }

@@ -6,23 +6,26 @@ import (
 	"time"
 
 	"github.com/mooncake-go/mooncake/internal/node"
-	"github.com/mooncake-go/mooncake/internal/roster"
 	"github.com/mooncake-go/mooncake/internal/task"
 	"github.com/mooncake-go/mooncake/internal/transport/shm"
 )
 
 // Host runs one team's transfers on host memory. It is safe for concurrent use.
 type Host struct {
-	team   *node.Team
-	window *shm.Window
+	team              *node.Team
+	showMask, unwatch func()
 
-	mu       sync.Mutex
+	mu sync.Mutex
+	// window is this rank's for one seat, and nil after Close. It changes only while nothing sleeps on it.
+	window *shm.Window
+	// channels are by rank, and are with the present seats of seating.
+	seating  *node.Seating
 	channels []*channel
 	// posted holds the receives that have met no send.
 	posted byTag[*Request]
 	// open counts unfinished requests, and anySource those of them that name no peer yet.
-	open, anySource    int
-	lastSend, arrivals uint64
+	open, anySource      int
+	lastNumber, arrivals uint64
 	drivers
 }
 
@@ -30,9 +33,11 @@ type Host struct {
 type Request struct {
 	Message
 	task.Outcome
-	host   *Host
-	number uint64
-	moved  int
+	host *Host
+	// number counts the host's posts.
+	number  uint64
+	fromAny bool
+	moved   int
 }
 
 func (r *Request) takesFrom(source int) bool { return r.Peer == source || r.Peer == AnySource }
@@ -42,55 +47,38 @@ func (r *Request) nextPiece() []byte {
 	return rest[:min(len(rest), payloadBytes)]
 }
 
-// OpenHost is called by every member of the team.
-func OpenHost(team *node.Team) (*Host, error) {
-	window, err := shm.Open(team, "transfers", node.MaxRanks*ringBytes)
-	if err != nil {
+// OpenHost is called by every member of the team. showMask follows each change that a failed
+// transfer may have made to the user's mask.
+func OpenHost(team *node.Team, showMask func()) (*Host, error) {
+	h := &Host{team: team, showMask: showMask, posted: byTag[*Request]{}}
+	if err := h.openWindow(); err != nil {
 		return nil, err
 	}
-	if err := window.Reach(context.Background(), team.View(roster.Host).Seats...); err != nil {
-		return nil, err
-	}
-	h := &Host{team: team, window: window, channels: make([]*channel, team.Seating().Capacity), posted: byTag[*Request]{}}
 	h.vacancy = make(chan struct{}, 1)
 	h.background = time.AfterFunc(time.Hour, h.driveInBackground)
 	h.background.Stop()
+	h.unwatch = onNewSeating(team, h.tidy)
 	return h, nil
 }
 
-// Reset precedes a join.
-func (h *Host) Reset() error { return nil }
-
 // Close fails the unfinished requests and frees the window. The team has been abandoned.
 func (h *Host) Close() {
-	h.mu.Lock()
-	h.progress()
+	h.unwatch()
+	h.closeWindow()
 	h.background.Stop()
-	h.mu.Unlock()
-	h.sleepers.Wait()
-	h.window.Close()
-}
-
-func (h *Host) channel(peer int) *channel {
-	if h.channels[peer] == nil {
-		rank := h.team.Rank()
-		h.channels[peer] = &channel{
-			peer: peer, sends: map[uint64]*Request{}, streams: map[uint64]*Request{}, early: byTag[offer]{},
-			ring: ring{own: h.window.Of(rank)[peer*ringBytes:], theirs: h.window.Of(peer)[rank*ringBytes:]},
-		}
-	}
-	return h.channels[peer]
 }
 
 // Post starts a message that has passed CheckPeer. If ctx ends first, the request is cancelled.
 func (h *Host) Post(ctx context.Context, m Message) *Request {
-	r := &Request{Message: m, host: h}
+	r := &Request{Message: m, host: h, fromAny: m.Peer == AnySource}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if err := h.team.Err(); err != nil {
+	if err := h.admit(m.Peer); err != nil {
 		r.Finish(err)
 		return r
 	}
+	h.lastNumber++
+	r.number = h.lastNumber
 	if h.open++; m.Peer == AnySource {
 		h.anySource++
 	} else {
@@ -112,8 +100,6 @@ func (h *Host) Post(ctx context.Context, m Message) *Request {
 
 func (h *Host) offer(send *Request) {
 	c, s := h.channels[send.Peer], send.shape()
-	h.lastSend++
-	send.number = h.lastSend
 	c.sends[send.number] = send
 	cell := outgoing{cellTerms: cellTerms{kind: offered, send: send.number, tag: send.Tag, bytes: s.bytes, dtype: uint8(s.dtype)}}
 	if s.bytes <= payloadBytes && !send.Refused {
@@ -132,7 +118,7 @@ func (h *Host) seek(receive *Request) {
 		}
 	}
 	if best == nil {
-		h.posted.add(receive.Tag, receive)
+		h.posted.insert(receive.Tag, receive, func(other *Request) bool { return other.number < receive.number })
 		return
 	}
 	o, _ := best.early.take(receive.Tag, func(offer) bool { return true })
@@ -145,74 +131,30 @@ func (h *Host) finish(r *Request, err error) {
 	} else {
 		h.channels[r.Peer].open--
 	}
+	if fenced := h.team.Confirm(); fenced != nil {
+		err = fenced
+	}
 	r.Finish(err)
 	h.window.Interrupt()
 }
 
 // progress advances every channel that a request may need, and reports whether anything moved.
 func (h *Host) progress() (moved bool) {
-	failure := h.team.Err()
-	var lastLoss error
-	reachable := 0
+	if h.follow() != nil {
+		return false
+	}
+	alone := true
 	for peer, c := range h.channels {
-		if failure != nil || ((c == nil || c.open == 0) && h.anySource == 0) {
+		if h.anySource > 0 && h.seating.Absent[peer] == nil {
+			c, alone = h.channel(peer), alone && peer == h.team.Rank()
+		} else if c == nil || c.open+len(c.control) == 0 {
 			continue
 		}
-		c = h.channel(peer)
-		// What a peer wrote before it left still counts, so ask first and read after.
-		loss := h.team.Absent(peer)
-		switch {
-		case h.advance(c):
-			moved = true
-			reachable++
-		case loss != nil && c.open > 0:
-			// Ranks further down a pipeline are waiting for this one.
-			failure = h.team.Abandon(loss)
-		case loss != nil:
-			lastLoss = loss
-		case peer != h.team.Rank():
-			reachable++
-		}
+		moved = h.advance(c) || moved
 	}
-	if failure == nil && h.anySource > 0 && reachable == 0 && lastLoss != nil {
-		failure = h.team.Abandon(lastLoss)
-	}
-	if failure != nil && h.open > 0 {
-		h.failAll(failure)
+	// In a group of one, only this rank can be meant.
+	if h.anySource > 0 && alone && !moved && len(h.channels) > 1 {
+		h.failPosted(AnySource, h.lossOfAll())
 	}
 	return moved
-}
-
-func (h *Host) failAll(err error) {
-	for _, receives := range h.posted {
-		for _, receive := range receives {
-			h.finish(receive, err)
-		}
-	}
-	clear(h.posted)
-	for _, c := range h.channels {
-		if c != nil {
-			h.fail(c, err)
-		}
-	}
-}
-
-// Cancel ends an unfinished request. A receive that has met no send just goes away. The peer
-// already knows of any other request, so cancelling that abandons the team.
-func (r *Request) Cancel(reason error) {
-	r.host.mu.Lock()
-	defer r.host.mu.Unlock()
-	r.cancel(reason)
-}
-
-func (r *Request) cancel(reason error) {
-	h := r.host
-	if r.finished() {
-		return
-	}
-	if _, unmatched := h.posted.take(r.Tag, func(posted *Request) bool { return posted == r }); unmatched {
-		h.finish(r, reason)
-		return
-	}
-	h.failAll(h.team.Abandon(reason))
 }

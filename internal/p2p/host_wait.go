@@ -55,6 +55,7 @@ func (h *Host) drive(done func() bool, giveUp func() error) (err error) {
 	}
 	h.sleepers.Add(1)
 	defer h.sleepers.Done()
+	window := h.window
 	var backoff shm.Backoff
 	for passes := 1; err == nil; passes++ {
 		moved := h.progress()
@@ -65,7 +66,7 @@ func (h *Host) drive(done func() bool, giveUp func() error) (err error) {
 		if moved {
 			backoff = shm.Backoff{}
 		}
-		if slept := !moved && h.window.Pause(&backoff, shm.AnyRank) && backoff.Slept(); slept || passes%(1<<14) == 0 {
+		if slept := !moved && window.Pause(&backoff, shm.AnyRank) && backoff.Slept(); slept || passes%(1<<14) == 0 {
 			err = giveUp()
 		}
 		h.mu.Lock()

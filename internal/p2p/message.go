@@ -2,6 +2,9 @@
 //
 // A receive takes the oldest send from its source that has its tag. A send succeeds only once a
 // receive has taken it, and both fail if they differ in size or dtype.
+//
+// A transfer is between two seats: the newest that the log has given its ranks. When either ends, the
+// transfers between them fail, but for sends that had been taken, and no others do.
 package p2p
 
 import (

@@ -7,6 +7,16 @@ type byTag[T any] map[int][]T
 
 func (q byTag[T]) add(tag int, entry T) { q[tag] = append(q[tag], entry) }
 
+// insert adds an entry behind the newest that is older.
+func (q byTag[T]) insert(tag int, entry T, older func(T) bool) {
+	queue := q[tag]
+	at := len(queue)
+	for at > 0 && !older(queue[at-1]) {
+		at--
+	}
+	q[tag] = slices.Insert(queue, at, entry)
+}
+
 // take removes a tag's oldest entry that is wanted.
 func (q byTag[T]) take(tag int, wanted func(T) bool) (entry T, found bool) {
 	queue := q[tag]

@@ -4,18 +4,20 @@ import (
 	"sync/atomic"
 
 	"github.com/mooncake-go/mooncake/internal/memfd"
+	"github.com/mooncake-go/mooncake/internal/roster"
 	"github.com/mooncake-go/mooncake/internal/transport/shm"
 )
 
 // A rank's window has a ring of cells for each peer, followed by the count of cells that it has
-// read from that peer's ring for it.
+// read from that peer's ring for it, and by a label.
 const (
 	ringCells    = 8
 	payloadBytes = 32 << 10
 	headBytes    = 64
 	cellBytes    = payloadBytes + shm.LineBytes
 	consumedAt   = ringCells * cellBytes
-	ringBytes    = consumedAt + shm.LineBytes
+	labelAt      = consumedAt + shm.LineBytes
+	ringBytes    = labelAt + shm.LineBytes
 	// A payload this small shares the cache line of its cell's head.
 	inlineAt    = 40
 	inlineBytes = headBytes - inlineAt
@@ -32,7 +34,21 @@ const (
 	streamed
 	// settled ends a send. It carries the receiver's shape, from which the sender learns the outcome.
 	settled
+	// dropped ends a send whose receive was given up halfway. Its bytes are the timeout, if that was why.
+	dropped
 )
+
+// label holds the words of a ring that seldom change.
+type label struct {
+	// reader names the seat that the ring is for. Its window lasts through the seats of that rank.
+	reader atomic.Uint64
+	// withdrawn is the newest send that was given up, with all before it, and after its timeout or 0.
+	withdrawn, after atomic.Uint64
+}
+
+func labelOf(memory []byte) *label { return memfd.At[label](memory, labelAt) }
+
+func readerName(seat roster.Seat) uint64 { return seat.Since + 1 }
 
 // cellHead begins each cell. Number counts the ring's cells from 1, and is written last.
 type cellHead struct {
@@ -52,9 +68,24 @@ func (t *cellTerms) shape() shape { return shape{t.bytes, uint64(t.dtype)} }
 
 // ring is both directions between this rank and one peer.
 type ring struct {
+	// theirs is nil until the peer has labelled it for this rank's seat.
 	own, theirs    []byte
 	written, freed uint64
 	read           uint64
+}
+
+// newRing empties this rank's side for a seat. An earlier seat of that rank has been fenced.
+func newRing(own []byte, reader roster.Seat) ring {
+	if l := labelOf(own); l.reader.Load() != 0 {
+		for count := range uint64(ringCells) {
+			head, _ := cellOf(own, count)
+			head.number.Store(0)
+		}
+		memfd.At[atomic.Uint64](own, consumedAt).Store(0)
+		l.withdrawn.Store(0)
+	}
+	labelOf(own).reader.Store(readerName(reader))
+	return ring{own: own}
 }
 
 func cellOf(memory []byte, count uint64) (*cellHead, []byte) {
@@ -72,6 +103,9 @@ func payloadOf(cell []byte, size int) []byte {
 // write reports false if the ring is full.
 func (r *ring) write(terms cellTerms, payload []byte) bool {
 	if r.written-r.freed == ringCells {
+		if r.theirs == nil {
+			return false
+		}
 		if r.freed = memfd.At[atomic.Uint64](r.theirs, consumedAt).Load(); r.written-r.freed == ringCells {
 			return false
 		}
@@ -86,6 +120,9 @@ func (r *ring) write(terms cellTerms, payload []byte) bool {
 
 // peek returns the peer's next cell, if it has been written. It stays valid until consume.
 func (r *ring) peek() (terms cellTerms, cell []byte, ok bool) {
+	if r.theirs == nil {
+		return terms, nil, false
+	}
 	head, cell := cellOf(r.theirs, r.read)
 	if head.number.Load() != r.read+1 {
 		return terms, nil, false

@@ -1,0 +1,80 @@
+package p2p
+
+import (
+	"cmp"
+
+	"github.com/mooncake-go/mooncake/internal/fault"
+	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/roster"
+)
+
+var errNotJoined = &fault.InactiveError{Cause: "it must join the group before it can send to or receive from another rank"}
+
+// hindrance returns why this rank can take part in no transfer, or nil.
+func hindrance(team *node.Team) error {
+	if err := team.Err(); err != nil {
+		return err
+	}
+	return team.Confirm()
+}
+
+// ended reports whether a seat takes no further part.
+func ended(s *node.Seating, seat roster.Seat) bool {
+	return seat.Rank >= s.Capacity || s.Seats[seat.Rank] != seat || s.Absent[seat.Rank] != nil
+}
+
+// lossOf returns the error of a transfer with a seat that has ended.
+func lossOf(s *node.Seating, seat roster.Seat) *fault.LostError {
+	if seat.Rank < s.Capacity && s.Seats[seat.Rank] == seat {
+		return s.Absent[seat.Rank]
+	}
+	return &fault.LostError{Ranks: []int{seat.Rank}, Cause: "it was replaced"}
+}
+
+// everSeated returns the newest seat of a rank, if it has had one.
+func everSeated(s *node.Seating, rank int) (seat roster.Seat, seated bool) {
+	return s.Seats[rank], s.Seats[rank] != roster.Seat{}
+}
+
+// showLoss takes a seat that a transfer has lost out of the user's mask.
+func showLoss(team *node.Team, seat roster.Seat, showMask func()) {
+	// A rank that is not active has no mask to keep.
+	if team.Consult(func(r *roster.Roster, _ bool, _ *roster.Note) { r.ShowLoss(seat) }) == nil {
+		showMask()
+	}
+}
+
+// absenceOf returns the error of a transfer with an absent rank, and shows the loss.
+func absenceOf(team *node.Team, s *node.Seating, rank int, showMask func()) error {
+	if seat, seated := everSeated(s, rank); seated {
+		showLoss(team, seat, showMask)
+	}
+	if s.Local {
+		return errNotJoined
+	}
+	return s.Absent[rank]
+}
+
+// onNewSeating runs work, on a goroutine of its own, after each change to the team's seating.
+// It may still run after stop.
+func onNewSeating(team *node.Team, work func()) (stop func()) {
+	var last *node.Seating
+	return team.Watch(func() {
+		if s := team.Seating(); s != cmp.Or(last, s) {
+			go work()
+		}
+		last = team.Seating()
+	})
+}
+
+// dropOffers lets go of the windows that absent seats offered, and that were never needed.
+func dropOffers(team *node.Team, s *node.Seating, topic string) {
+	for rank, absent := range s.Absent {
+		if seat, seated := everSeated(s, rank); seated && absent != nil {
+			gift, _, _ := team.TryTake(seat, topic)
+			if _ = gift.File.Close(); gift.Region != nil {
+				gift.Region.Close()
+			}
+		}
+	}
+}

@@ -14,7 +14,7 @@ GO_BUILD_FLAGS := -trimpath -ldflags='-s -w'
 
 say = @echo '==> $(1)'
 
-.PHONY: demo test install lint gpu-pack
+.PHONY: demo test soak install lint gpu-pack
 
 demo: install
 	$(call say,Running an expert-parallel MoE layer)
@@ -25,6 +25,13 @@ test: install
 	MOONCAKE_KERNEL_DIR='$(KERNEL_DIR)' go test -race -p 1 ./...
 	$(call say,Running the PyTorch tests on several ranks (4 minutes))
 	$(PYTHON) -m pytest
+
+# SOAK_FLAGS='-seed 7 -duration 1h' overrides what is given here.
+soak:
+	$(call say,Killing and freezing the ranks of a busy job for 10 minutes. The log is build/soak.log)
+	mkdir -p build
+	go test ./internal/soak -v -count 1 -timeout 0 -run RandomKills/host \
+		-duration 10m -kills 200 -elder 3 -log '$(abspath build/soak.log)' $(SOAK_FLAGS)
 
 install: $(INSTALLED)
 
@@ -40,7 +47,7 @@ lint: install $(GOLANGCI_LINT)
 gpu-pack: $(WHEEL)
 	rm -rf $(PACK)
 	mkdir -p $(PACK)/bin
-	go test -c $(GO_BUILD_FLAGS) -o $(PACK)/bin/ ./pg ./ep
+	go test -c $(GO_BUILD_FLAGS) -o $(PACK)/bin/ ./pg ./ep ./internal/soak
 	go build $(GO_BUILD_FLAGS) -o $(PACK)/bin/ ./rendezvous/internal/interop ./examples/go/moe
 	cp -r dist/*.whl tests examples pyproject.toml tools/on-gpu $(PACK)
 	$(call say,Copy $(PACK) to the GPU host and run ./on-gpu in it)

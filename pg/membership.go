@@ -74,6 +74,9 @@ func (g *Group) PeerState(ctx context.Context, ranks ...int) ([]bool, error) {
 	return g.team.Poll(ctx, ranks)
 }
 
+// Reachable returns how many ranks are active or wait in Join, as far as this rank has heard by now.
+func (g *Group) Reachable() int { return g.team.Reachable() }
+
 // Activate makes ranks that wait in Join members, from this rank's next call on. One caller is enough,
 // and all may call. It first finishes this rank's earlier collectives. For a rank that does not wait
 // yet it waits for 30 seconds, or the group's timeout if less, and then returns a RejectedError.

@@ -69,6 +69,18 @@ func (n *Node) answered(l *link, a answer) {
 	}
 }
 
+// Reachable returns how many ranks are active by the log, or wait to be activated. It counts as no poll.
+func (t *Team) Reachable() (count int) {
+	t.node.mu.Lock()
+	defer t.node.mu.Unlock()
+	for rank := range t.roster.Capacity {
+		if t.roster.Active(rank) || t.roster.Waits(rank) {
+			count++
+		}
+	}
+	return count
+}
+
 // Poll reports for each rank whether it is active or waits to be activated. Members that poll in step
 // get the same answers in the same step.
 func (t *Team) Poll(ctx context.Context, ranks []int) (ready []bool, err error) {

@@ -64,7 +64,8 @@ func (t *Team) Change(ctx context.Context, change Change, pause func(propose fun
 func (t *Team) remaining(change Change, before *Seating) (rest Change, unready int) {
 	r, unready := t.roster, -1
 	for _, rank := range slices.Compact(slices.Sorted(slices.Values(change.Activate))) {
-		if r.Active(rank) || r.Seats[rank] != before.Seats[rank] {
+		// Another caller's activation counts even if the joiner has died since.
+		if seat := r.Seats[rank]; r.Active(rank) || seat != before.Seats[rank] || (!t.mask.Knows(seat) && !r.Waits(rank)) {
 			continue
 		}
 		if rest.Activate = append(rest.Activate, rank); !r.Waits(rank) {

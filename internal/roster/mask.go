@@ -18,6 +18,9 @@ type shown struct {
 // Active reports whether a rank reads as active.
 func (m *Mask) Active(rank int) bool { return m.shown[rank].active }
 
+// Knows reports whether the user has been shown this seat, or a later one of its rank.
+func (m *Mask) Knows(seat Seat) bool { return m.shown[seat.Rank].since >= seat.Since }
+
 func (m *Mask) show(seat Seat, active bool) {
 	last, known := m.shown[seat.Rank]
 	if !known || last.since < seat.Since || (last.since == seat.Since && last.active && !active) {

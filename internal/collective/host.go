@@ -64,11 +64,10 @@ func (h *Host) SetStepBytes(bytes int) { h.stepBytes = bytes }
 // Rounds returns the count of rounds before the next call.
 func (h *Host) Rounds() uint64 { return h.round - 1 }
 
-// Reset precedes a join. The team may have been founded anew, with lower counts than this rank's flags have.
+// Reset precedes a join. The team may have been founded anew, with a lower base than this rank has
+// signalled. The slots' flags stay, since a slow peer may have yet to see that of this rank's last call.
 func (h *Host) Reset() {
-	for slot := range hostSlots + 1 {
-		h.wire.Signal(nil, slot*slotBytes, 0)
-	}
+	h.wire.Signal(nil, baseAt, 0)
 	h.round, h.windows = 1, nil
 }
 

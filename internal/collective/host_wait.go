@@ -30,9 +30,15 @@ func (p *hostPlan) stall() roster.Stall {
 // gather waits until every member has reached the view. Before that, one may still be reading a slot
 // under an earlier view, and would take a newer flag for the one that it waits for.
 func (h *Host) gather(ctx context.Context, p *hostPlan) (*roster.Decision, error) {
-	windows, err := h.wire.Enter(ctx, p.view)
+	windows, err := h.wire.Enter(ctx, h.view)
 	if err != nil {
 		return nil, h.wire.GiveUp(err)
+	}
+	for slot := range hostSlots {
+		// Only a team that was founded anew counts from below this rank's flags.
+		if memfd.At[atomic.Uint64](windows[p.rank], slot*slotBytes).Load() > p.view.Base {
+			h.wire.Signal(nil, slot*slotBytes, 0)
+		}
 	}
 	h.wire.Signal(p.view.Others, baseAt, p.view.Base)
 	decision, err := h.await(ctx, wait{windows: windows, missing: p.view.Others, offset: baseAt, value: p.view.Base, stall: p.stall()})

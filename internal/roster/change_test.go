@@ -13,7 +13,8 @@ func TestActivationBeginsAtTheProposersNextCall(t *testing.T) {
 	g.change(1, []int{3}, nil)
 	g.call(0, 7)
 	g.expectMask(0, 0, 1)
-	for rank, rounds := range map[int]uint64{0: 9, 1: 9, 3: 0} {
+	for _, rank := range []int{0, 1, 3} {
+		rounds := map[int]uint64{0: 9, 1: 9, 3: 0}[rank]
 		g.equal("the loss", g.call(rank, rounds), []int(nil))
 		g.expectMask(rank, 0, 1, 3)
 		view := g.rosters[rank].View(Host)
@@ -68,6 +69,16 @@ func TestKeptLossIsReportedUntilItIsDeactivated(t *testing.T) {
 	g.post(0, g.rosters[0].Propose(nil, []int{2}, Rounds{base}))
 	g.equal("the loss", g.call(0, base), []int(nil))
 	g.expectMask(0, 0, 1)
+}
+
+func TestKeptLossShowsThoughNoCallHadTheRank(t *testing.T) {
+	g := found(t, 2, true)
+	g.enlist(seatOf(2, 1), 0)
+	g.change(0, []int{2}, nil)
+	g.evict(2)
+	g.post(0, Note{Team: 1, Redo: []Redo{{Basis: g.rosters[0].Base, Lane: Whole, Lost: []int{2}}}})
+	g.equal("the loss", g.call(1, 9), []int{2})
+	g.expectMask(1, 0, 1, 2)
 }
 
 func TestManualMaskFollowsOnlyAtSync(t *testing.T) {

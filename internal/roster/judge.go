@@ -147,9 +147,8 @@ func (r *Roster) Finish(plane Plane) []Absence {
 		r.mask.show(seat, true)
 	}
 	for _, absence := range c.view.Vacated {
-		if absence.Dismissed || (!r.KeepLost && !r.mask.Manual) {
-			r.mask.show(absence.Seat, false)
-		}
+		// A rank may have been activated and lost before any call finished with it.
+		r.mask.show(absence.Seat, !absence.Dismissed && (r.KeepLost || r.mask.Manual))
 	}
 	lost := slices.SortedFunc(slices.Values(c.lost), func(a, b Absence) int { return a.Seat.Rank - b.Seat.Rank })
 	if c.shown = true; !r.KeepLost {

@@ -45,7 +45,8 @@ func (t *Team) Failure() error { return loadError(&t.failure) }
 // Confirm returns nil if all that this rank has read from its peers' windows was still meant for it.
 // Survivors raise its fence before they go on without it.
 func (t *Team) Confirm() error {
-	if t.fence.Load().Load() == 0 {
+	// The fence is read again, since a node that has heard of its eviction raises it and takes another ID.
+	if fence := t.fence.Load(); fence.Load() == 0 && (!t.node.pulse().ousted() || t.Seating().Local) && fence.Load() == 0 {
 		return nil
 	}
 	return cmp.Or[error](t.Err(), &fault.InactiveError{Cause: "its peers have gone on without it"})

@@ -88,6 +88,7 @@ func (n *Node) evict(entry membership.Entry) {
 			took = now() - l.endedAt
 		}
 		l.evicted = true
+		l.pulse().evicted.Store(l.member.ID)
 		n.drop(l)
 	}
 	level := zap.WarnLevel

@@ -32,7 +32,12 @@ type pulse struct {
 	member atomic.Uint64
 	// beat is when the node last ran, by its own clock.
 	beat atomic.Int64
+	// evicted is the fence of all its teams: peers write the ID that they evict. A team may have no other
+	// seat left to fence it, and be founded anew on the windows that it reads.
+	evicted atomic.Uint64
 }
+
+func (p *pulse) ousted() bool { return p.evicted.Load() == p.member.Load() }
 
 // clock is the node's periodic work.
 type clock struct {

@@ -1,82 +1,80 @@
 // The check that all ranks made the same call. Ranks that differ may have launched different
-// numbers of lanes, so the first lane sends the header, and every lane reads it before any flag.
+// numbers of lanes, and a header may come just as its sender is given up on. So the first lane
+// alone reads the headers, and the others wait for its word.
 #pragma once
 
-#include "lane.cuh"
+#include "stall.cuh"
 
-// Each word of a header carries the low bits of its call's number, and so needs no fence.
-constexpr int kTagShift = 48;
-constexpr uint64_t kValueMask = (1ull << kTagShift) - 1;
+// The word in place of a count of steps, for a call that has failed.
+constexpr uint32_t kEnded = ~0u;
 
-__device__ __forceinline__ uint64_t call_tag() { return (lane.call + 1) << kTagShift; }
-
-__device__ __forceinline__ const Part* parts_of(const CollectiveArgs& args) {
-  return args.size <= kInlineParts ? args.parts : args.window->parts;
+__device__ __forceinline__ uint64_t go_word(uint32_t steps) {
+  return uint64_t{lane.state.serial} << 32 | steps;
 }
 
-__device__ __forceinline__ void send_header(const CollectiveArgs& args) {
-  if (blockIdx.x != 0) return;
-  for_each_peer(kHeaderWarp, [&](int index, int) {
-    uint64_t* words = lane.windows[index]->headers[lane.call % 2][args.rank];
-    store_relaxed(&words[0], call_tag() | args.header.signature);
-    store_relaxed(&words[1], call_tag() | args.header.longest);
-    store_relaxed(&words[2], call_tag() | (args.header.balance & kValueMask));
-  });
-  if (args.even) return;
-  for (int rank = threadIdx.x; rank < args.size; rank += blockDim.x)
-    args.window->sizes[lane.call % 2][rank] = parts_of(args)[rank].sizes;
+__device__ __forceinline__ void tell_lanes(const CollectiveArgs& args, uint32_t steps) {
+  if (threadIdx.x == kLaneThreads) store_relaxed(&args.window->go, go_word(steps));
 }
 
-// Returns false if that rank's header for this call has not arrived.
-__device__ __forceinline__ bool read_header(const CollectiveArgs& args, int rank, Header& header) {
-  const uint64_t* words = args.window->headers[lane.call % 2][rank];
-  header = {load_relaxed(&words[0]) ^ call_tag(), load_relaxed(&words[1]) ^ call_tag(),
-            load_relaxed(&words[2]) ^ call_tag()};
-  return (header.signature | header.longest | header.balance) <= kValueMask;
+// Returns the first lane's word, or 0.
+__device__ __forceinline__ uint32_t hear_leader(const CollectiveArgs& args) {
+  const uint64_t word = load_relaxed(&args.window->go);
+  return word >> 32 == lane.state.serial ? word : 0;
 }
 
-__device__ __forceinline__ bool differs(const CollectiveArgs& args, const Header& header) {
-  return header.signature != args.header.signature ||
-         (args.even && header.longest != args.header.longest);
-}
-
-enum class Verdict { kAgreed, kMismatched, kBroken };
-
-__device__ __forceinline__ Verdict agree(const CollectiveArgs& args) {
-  bool arrived = true, same = true;
-  for_each_peer(kHeaderWarp, [&](int, int rank) {
-    Header header;
-    arrived &= await(args.link, rank, [&] { return read_header(args, rank, header); });
-    same &= !differs(args, header);
-    if (args.even) return;
-    atomicMax(&lane.longest, header.longest);
-    atomicAdd(&lane.balance, header.balance);
-  });
-  if (__syncthreads_and(arrived && same))
-    return lane.balance & kValueMask ? Verdict::kMismatched : Verdict::kAgreed;
-  return __syncthreads_and(arrived) ? Verdict::kMismatched : Verdict::kBroken;
-}
-
-// One thread finds two ranks that differ, once their first flags have published their sizes.
-__device__ __forceinline__ void report_mismatch(const CollectiveArgs& args) {
-  // The host has already returned the error of a call that it refused.
-  if (args.header.signature == 0) return;
-  const uint64_t own = args.rank;
-  for (int index = 0; index < lane.members; ++index) {
-    const uint64_t rank = lane.ranks[index];
-    Header header;
-    if (rank != own && read_header(args, rank, header) && differs(args, header))
-      return report(args.link, {kReportCallsDiffer, own, rank, args.header.signature,
-                                header.signature, args.header.longest, header.longest});
+__device__ __forceinline__ int follow(const CollectiveArgs& args) {
+  if (threadIdx.x == kLaneThreads - 1) {
+    uint32_t steps;
+    for (int polls = 1; !(steps = hear_leader(args)); ++polls)
+      if (polls % 64 == 0 && (halted(args) || load_relaxed(&args.link->broken))) break;
+    lane.steps = steps;
   }
-  for (int giver = 0; giver < lane.members; ++giver) {
-    for (int taker = 0; taker < lane.members; ++taker) {
-      const uint64_t from = lane.ranks[giver], to = lane.ranks[taker];
-      const uint64_t given = load_relaxed(&lane.windows[giver]->sizes[lane.call % 2][to].given);
-      const uint64_t taken = load_relaxed(&lane.windows[taker]->sizes[lane.call % 2][from].taken);
-      if (given != taken)
-        return report(args.link,
-                      {kReportSizesDiffer, from, to, args.header.signature, 0, given, taken});
-    }
+  __syncthreads();
+  return lane.steps == kEnded ? kRuleEnd : lane.steps ? kRuleGoOn : kRuleHalt;
+}
+
+// Ranks that differ still have the rounds of a call with no data, so that they stay in step.
+static __device__ __noinline__ int fail_mismatched(const CollectiveArgs& args) {
+  int ruling = await_flags(args, round_stall(args, 0, kWholeCall, 0, false));
+  if (ruling == kRuleGoOn && hold_rounds()) {
+    signal_round(args, 1, false);
+    ruling = await_flags(args, round_stall(args, 1, kWholeCall, 0, true));
   }
+  if (ruling != kRuleGoOn) return ruling;
+  if (threadIdx.x == 0) report_mismatch(args);
+  __syncthreads();
+  tell_lanes(args, kEnded);
+  return kRuleEnd;
+}
+
+// Returns kRuleGoOn, with the count of steps, if the call goes on.
+__device__ __forceinline__ int agree(const CollectiveArgs& args, uint32_t& steps) {
+  if (!leads()) {
+    const int ruling = follow(args);
+    steps = lane.steps;
+    return ruling;
+  }
+  for (bool first = true;; first = false) {
+    // A refusal differs even from another, so that it reports no loss.
+    bool arrived = true, same = args.header.signature != 0;
+    for_each_peer(kHeaderWarp, [&](int, int rank) {
+      Header header = {};
+      arrived = arrived && poll([&] { return read_header(args, rank, header); });
+      same &= !differs(args, header);
+      if (args.even) return;
+      atomicMax(&lane.longest, header.longest);
+      atomicAdd(&lane.balance, header.balance);
+    });
+    if (__syncthreads_and(arrived && same) && !(lane.balance & kValueMask)) break;
+    if (__syncthreads_and(arrived)) return fail_mismatched(args);
+    lane.longest = args.header.longest;
+    lane.balance = lane.own_balance;
+    const int ruling = consult(args, {nullptr, 0, kWholeCall, 0, false}, first);
+    if (ruling != kRuleWait) return ruling;
+  }
+  const uint32_t pieces = (lane.longest + (1 << lane.piece_shift) - 1) >> lane.piece_shift;
+  steps = pieces > lane.used ? (pieces + lane.used - 1) / lane.used : 1;
+  tell_lanes(args, steps);
+  if (threadIdx.x == 0) lane.steps = steps;
+  return kRuleGoOn;
 }

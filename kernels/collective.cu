@@ -1,49 +1,62 @@
 // Every collective, as the pipeline that package collective describes. Each block is a lane, which
 // moves one piece of every part in each step and waits only for the same lane of its peers.
+#include "recover.cuh"
 #include "step.cuh"
 
-__device__ __forceinline__ void fail_mismatched(const CollectiveArgs& args) {
-  count_call(args, 1 + hold_rounds());
-  if (blockIdx.x != 0 || !await_round(args, 0)) return;
-  if (threadIdx.x == 0) report_mismatch(args);
-  if (!hold_rounds()) return;
-  signal_round(args, 1, false);
-  await_round(args, 1);
-}
-
+// Runs the lane's steps from its first_step on. Returns kRuleGoOn once all are committed, and how
+// many rounds that took, or else the ruling that ended the attempt.
 template <class Reduction>
-__device__ __forceinline__ void run(const CollectiveArgs& args) {
+__device__ __forceinline__ int attempt(const CollectiveArgs& args, uint32_t& rounds) {
   using Step = ::Step<Reduction>;
-  find_members(args);
-  if (lane.broken) return;
-  send_header(args);
-  const bool relayed = Reduction::kReduces && args.take == kTakeRelayed;
+  if (leads() && !lane.redone) send_header(args);
+  const bool relayed = Reduction::kReduces && lane.relayed;
   const bool folded = Reduction::kReduces && !relayed;
   // Step s is staged before round s - 1 is awaited, and held after round s + lag. It is read until
   // the next signal if folded, and else until the one after.
   const int lag = hold_rounds() + relayed, depth = lag + 3 + !folded;
   static_assert(2 + 2 + 4 <= kLaneSlots);
-  int steps = 1;
+  int steps = 1, ruling = kRuleGoOn;
   for (int round = -1;; ++round) {
-    const bool signals = round >= 0 && round < steps + lag;
+    const bool signals = ruling == kRuleGoOn && round >= 0 && round < steps + lag;
     if (signals) signal_round(args, round, round < steps + relayed);
     if (round == 0) {
-      const Verdict verdict = agree(args);
-      if (verdict == Verdict::kMismatched) fail_mismatched(args);
-      if (verdict != Verdict::kAgreed) return;
-      const uint32_t pieces = (lane.longest + (1 << args.piece_shift) - 1) >> args.piece_shift;
-      if (pieces > gridDim.x) steps = (pieces + gridDim.x - 1) / gridDim.x;
-      count_call(args, steps + lag);
-      if (blockIdx.x >= max(pieces, 1u)) return;
+      uint32_t agreed;
+      if (lane.redone)
+        agreed = lane.steps - lane.first_step;
+      else if ((ruling = agree(args, agreed)) != kRuleGoOn)
+        return ruling;
+      steps = agreed;
+      rounds = steps + lag;
     }
     // These two fill the time that the signal is in flight.
-    if (!folded && round > lag) Step(args, round - lag - 1, depth).collect();
+    if (!folded && round > lag && round - lag <= steps)
+      Step(args, round - lag - 1, depth).collect();
     if (round + 1 < steps) Step(args, round + 1, depth).stage();
     if (round < 0) continue;
-    if (!signals || !await_round(args, round)) return;
-    if (relayed ? round < steps : folded && round >= lag)
-      Step(args, relayed ? round : round - lag, depth).reduce();
+    if (!signals) return ruling;
+    const int held = max(0, round - relayed);
+    ruling = await_flags(args, round_stall(args, round, blockIdx.x, held, held >= steps));
+    // Before a redo the loop runs out over the steps that every member holds.
+    if (ruling == kRuleRedo)
+      steps = max(0, static_cast<int>(lane.done - lane.first_step));
+    else if (ruling != kRuleGoOn)
+      return ruling;
+    const int reduced = relayed ? round : round - lag;
+    if (Reduction::kReduces && reduced >= 0 && reduced < steps) Step(args, reduced, depth).reduce();
   }
+}
+
+template <class Reduction>
+__device__ __forceinline__ void run(const CollectiveArgs& args) {
+  find_members(args);
+  if (blockIdx.x >= lane.used || lane.broken) return;
+  uint32_t rounds;
+  int ruling;
+  do {
+    rounds = 1 + hold_rounds();
+    ruling = lane.stale ? kRuleHalt : attempt<Reduction>(args, rounds);
+  } while (ruling != kRuleGoOn && ruling != kRuleEnd && recover(args, ruling));
+  finish(args, rounds, ruling == kRuleGoOn);
 }
 
 #define KERNEL(name, ...)                                                      \

@@ -1,55 +1,111 @@
-// A lane is one block of the collective kernel. These are its peers, and its rounds with them.
+// A lane is one block of the collective kernel. These are its peers, and its signals to them.
 // One more warp than those that move data does the signalling, so that they need not wait for its
 // fence.
 #pragma once
 
+#include "desk.cuh"
 #include "layout.cuh"
-#include "link.cuh"
 #include "move.cuh"
 
 struct Lane {
-  // The members, in rank order, as this launch found them in the link.
+  // The members, in rank order. root_index is -1 if the root is not one.
   CollectiveWindow* windows[kMaxRanks];
   uint16_t ranks[kMaxRanks];
   int members, own_index, root_index;
-  // How much of a relayed piece each member reduces.
-  int shard_bytes;
-  uint64_t call, rounds_before, attempt;
-  bool broken;
-  // What the members' headers add up to.
-  unsigned long long longest, balance;
+  // How many lanes the call uses, and the logarithm of the bytes of each part that one moves in a
+  // step. Of a relayed piece each member reduces shard_bytes.
+  int used, piece_shift, shard_bytes;
+  bool relayed;
+
+  // What the call began with. After a redo the lane goes on at first_step, from another count.
+  CollectiveState state;
+  uint64_t rounds_before;
+  uint32_t steps, first_step;
+  bool broken, stale, redone;
+  // This rank's balance, and what the members' headers add up to.
+  unsigned long long own_balance, longest, balance;
+
+  // The last long wait, and the host's answer to it.
+  uint64_t waiting_since, base, done;
+  int ruling;
+  Ranks set;
 };
 
 static __shared__ Lane lane;
 
-__device__ __forceinline__ void find_members(const CollectiveArgs& args) {
-  if (threadIdx.x == kWarpThreads) {
-    lane.call = args.window->calls;
-    lane.rounds_before = args.window->rounds;
-    lane.attempt = args.link->attempt;
-    lane.broken = load_relaxed(&args.link->broken);
-    lane.longest = args.header.longest;
-    lane.balance = args.header.balance;
+constexpr int kSignalWarp = kLaneThreads / kWarpThreads, kHeaderWarp = kSignalWarp - 1;
+constexpr int kSlotShift = 15;
+static_assert(kSlotBytes == 1 << kSlotShift);
+
+__device__ __forceinline__ bool in_warp(int warp) { return threadIdx.x / kWarpThreads == warp; }
+
+__device__ __forceinline__ bool leads() { return blockIdx.x == 0; }
+
+__device__ __forceinline__ int bits_for(unsigned count) { return 32 - __clz(count - 1); }
+
+// The number of lanes does not depend on the members, which may change while the grid runs.
+__device__ __forceinline__ void cut_pieces(const CollectiveArgs& args, unsigned lanes,
+                                           int members) {
+  int shift = kSlotShift;
+  if (args.sized) {
+    const unsigned bytes = min(args.header.longest, uint64_t{lanes} * kSlotBytes);
+    shift = bits_for(max(unsigned{kLeastLaneBytes}, (bytes + lanes - 1) / lanes));
+    lanes = max(1u, (bytes + (1 << shift) - 1) >> shift);
   }
-  if (threadIdx.x < kWarpThreads) {
+  lane.used = min(lanes, gridDim.x);
+  lane.piece_shift = args.splits_input ? min(shift, kSlotShift - bits_for(members)) : shift;
+}
+
+// A relay costs a round more than reducing everything everywhere, and reads far less.
+__device__ __forceinline__ void count_members(const CollectiveArgs& args, int members) {
+  lane.members = members;
+  lane.relayed = members > 2 && args.take == kTakeFolded && args.even &&
+                 args.header.longest * (members - 1) > kDirectBytes;
+  lane.shard_bytes =
+      lane.relayed ? round_up(((1 << lane.piece_shift) - 1) / members + 1, kVectorBytes) : 0;
+}
+
+__device__ __forceinline__ void seat_member(const CollectiveArgs& args, int index, int rank,
+                                            CollectiveWindow* window) {
+  lane.windows[index] = window;
+  lane.ranks[index] = rank;
+  if (rank == args.rank) lane.own_index = index;
+  if (rank == args.root) lane.root_index = index;
+}
+
+__device__ __forceinline__ void find_members(const CollectiveArgs& args) {
+  Link* const link = args.link;
+  if (threadIdx.x == kWarpThreads) {
+    const CollectiveState state = args.window->state;
+    const bool stale = load_relaxed(&link->stale), broken = load_relaxed(&link->broken);
+    const bool fenced = load_relaxed(&link->fence) > state.rounds && !stale;
+    if (fenced) break_link(link, kFailedAborted, 0);
+    lane.state = state;
+    lane.rounds_before = state.rounds;
+    lane.first_step = 0;
+    lane.broken = broken || fenced;
+    lane.stale = stale;
+    lane.redone = false;
+  }
+  if (in_warp(0)) {
+    // These three loads are in flight together.
+    uint8_t* window = link->windows[threadIdx.x];
+    const int span = link->span, lanes = args.window->state.lanes;
+    if (threadIdx.x == 0) lane.root_index = -1;
+    __syncwarp();
     int members = 0;
-    for (int first = 0; first < args.size; first += kWarpThreads) {
-      const int rank = first + threadIdx.x;
-      uint8_t* window = rank < args.size ? args.link->windows[rank] : nullptr;
-      const unsigned present = __ballot_sync(~0u, window != nullptr);
-      const int index = members + __popc(present & ((1u << threadIdx.x) - 1));
+    for (int first = 0;;) {
+      const unsigned present = __ballot_sync(kWholeWarp, window != nullptr);
+      if (window)
+        seat_member(args, members + __popc(present & ((1u << threadIdx.x) - 1)),
+                    first + threadIdx.x, reinterpret_cast<CollectiveWindow*>(window));
       members += __popc(present);
-      if (!window) continue;
-      lane.windows[index] = reinterpret_cast<CollectiveWindow*>(window);
-      lane.ranks[index] = rank;
-      if (rank == args.rank) lane.own_index = index;
-      if (rank == args.root) lane.root_index = index;
+      if ((first += kWarpThreads) >= span) break;
+      window = link->windows[first + threadIdx.x];
     }
     if (threadIdx.x == 0) {
-      lane.members = members;
-      lane.shard_bytes = args.take != kTakeRelayed
-                             ? 0
-                             : round_up(((1 << args.piece_shift) - 1) / members + 1, kVectorBytes);
+      cut_pieces(args, lanes, members);
+      count_members(args, members);
     }
   }
   __syncthreads();
@@ -58,16 +114,17 @@ __device__ __forceinline__ void find_members(const CollectiveArgs& args) {
 // Gives each other member to one thread of a warp.
 template <class Visit>
 __device__ __forceinline__ void for_each_peer(int warp, Visit visit) {
-  if (threadIdx.x / kWarpThreads != warp) return;
-  for (int index = threadIdx.x % kWarpThreads; index < lane.members; index += kWarpThreads)
+  if (!in_warp(warp)) return;
+  for (int index = warp_thread(); index < lane.members; index += kWarpThreads)
     if (index != lane.own_index) visit(index, lane.ranks[index]);
 }
 
-constexpr int kSignalWarp = kLaneThreads / kWarpThreads, kHeaderWarp = kSignalWarp - 1;
-
-__device__ __forceinline__ uint64_t stamp(int round) {
-  return lane.attempt << kAttemptShift | (lane.rounds_before + round + 1);
+__device__ __forceinline__ const Part& part_for(const CollectiveArgs& args, int rank) {
+  if (rank >= args.slots) return args.beyond;
+  return args.slots <= kInlineParts ? args.parts[rank] : args.window->parts[rank];
 }
+
+__device__ __forceinline__ uint64_t stamp(int round) { return lane.rounds_before + round + 1; }
 
 // Says that the block has finished reading earlier steps. If it has staged or relayed anything
 // since its last signal, this one publishes that.
@@ -80,22 +137,6 @@ __device__ __forceinline__ void signal_round(const CollectiveArgs& args, int rou
   });
 }
 
-__device__ __forceinline__ bool await_round(const CollectiveArgs& args, int round) {
-  bool arrived = true;
-  for_each_peer(kSignalWarp, [&](int, int rank) {
-    arrived &= await_flag(args.link, rank, &args.window->flags[blockIdx.x][rank], stamp(round));
-  });
-  return __syncthreads_and(arrived);
-}
-
 // Two members need no round to announce their holds: if one is lost, the other has nobody left to
 // disagree with.
 __device__ __forceinline__ int hold_rounds() { return lane.members > 2; }
-
-// The last lane to get here advances the counters, which every lane has read by then.
-__device__ __forceinline__ void count_call(const CollectiveArgs& args, int rounds) {
-  if (threadIdx.x != kLaneThreads - 1) return;
-  if (gridDim.x > 1 && atomicInc(&args.window->lanes_begun, gridDim.x - 1) != gridDim.x - 1) return;
-  args.window->calls = lane.call + 1;
-  args.window->rounds = lane.rounds_before + rounds;
-}

@@ -1,8 +1,8 @@
 // The data that one lane of a collective moves in one step.
 #pragma once
 
-#include "agreement.cuh"
 #include "fold.cuh"
+#include "outcome.cuh"
 
 template <class Reduction>
 struct Step {
@@ -14,28 +14,29 @@ struct Step {
   // A peer may still be reading the last call's slots until its header for this call arrives. So
   // first steps take turns between two slots, and later ones go round `depth` others.
   __device__ Step(const CollectiveArgs& args, int step, unsigned depth)
-      : args(args), at((uint64_t{gridDim.x} * step + blockIdx.x) << args.piece_shift) {
-    const int slot = step == 0 ? lane.call % 2 : 2 + (step - 1) % depth;
+      : args(args),
+        at((uint64_t(lane.used) * (lane.first_step + step) + blockIdx.x) << lane.piece_shift) {
+    const int slot = step == 0 ? call_parity() : 2 + (step - 1) % depth;
     slot_offset = args.window->slots[slot][blockIdx.x] - reinterpret_cast<uint8_t*>(args.window);
   }
 
   __device__ int within(uint64_t size) const {
-    return bytes_within(size, at, 1 << args.piece_shift);
+    return bytes_within(size, at, 1 << lane.piece_shift);
   }
 
   __device__ uint8_t* slot(int index) const {
     return reinterpret_cast<uint8_t*>(lane.windows[index]) + slot_offset;
   }
 
-  // Where in a slot the piece for a rank begins.
-  __device__ int place_of(int rank) const {
-    return args.splits_input ? rank << args.piece_shift : 0;
+  // Where in a slot the piece for a member begins.
+  __device__ int place_of(int index) const {
+    return args.splits_input ? index << lane.piece_shift : 0;
   }
 
-  __device__ const Part& part_of(int index) const { return parts_of(args)[lane.ranks[index]]; }
+  __device__ const Part& part_of(int index) const { return part_for(args, lane.ranks[index]); }
 
   __device__ const Part& own_part() const {
-    return args.splits_input ? parts_of(args)[args.rank] : args.whole;
+    return args.splits_input ? part_for(args, args.rank) : args.whole;
   }
 
   __device__ bool scales() const { return Reduction::kScales && args.op == kPremulSum; }
@@ -48,31 +49,30 @@ struct Step {
 
   __device__ void stage() const {
     uint8_t* const own_slot = slot(lane.own_index);
-    const bool each = args.splits_input || args.take == kTakeRelayed;
+    const bool each = args.splits_input || (Reduction::kReduces && lane.relayed);
     const int skipped = each && folds_from_input() ? lane.own_index : -1;
     const int whole = within(args.splits_input ? args.header.longest : args.whole.sizes.given);
-    const int longest = args.take == kTakeRelayed ? min(whole, lane.shard_bytes) : whole;
+    const int longest = Reduction::kReduces && lane.relayed ? min(whole, lane.shard_bytes) : whole;
     move(each ? lane.members : 1, longest, [&](int index) {
       if (index == skipped) return Range{};
       if (args.splits_input) {
         const Part& part = part_of(index);
-        return Range{own_slot + place_of(lane.ranks[index]), part.given + at,
-                     within(part.sizes.given)};
+        return Range{own_slot + place_of(index), part.given + at, within(part.sizes.given)};
       }
       const int from = index * lane.shard_bytes;
       return Range{own_slot + from, args.whole.given + at + from, min(whole - from, longest)};
     });
     if (scales()) {
       __syncthreads();
-      scale(args, own_slot, args.splits_input ? args.size << args.piece_shift : whole);
+      scale(args, own_slot, args.splits_input ? lane.members << lane.piece_shift : whole);
     }
   }
 
   // Reduces the step into the output, or this rank's shard of it into its slot for all to collect.
   __device__ void reduce() const {
-    const bool relayed = args.take == kTakeRelayed;
+    const bool relayed = lane.relayed;
     const int from = relayed ? lane.own_index * lane.shard_bytes : 0;
-    const int place = place_of(args.rank) + from;
+    const int place = place_of(lane.own_index) + from;
     uint8_t* const staged = slot(lane.own_index) + place;
     const int bytes = relayed ? min(within(args.whole.sizes.given) - from, lane.shard_bytes)
                               : within(args.whole.sizes.taken);
@@ -86,10 +86,12 @@ struct Step {
   __device__ void collect() const {
     const bool from_root = !Reduction::kReduces && args.take == kTakeRoot;
     const bool parted = !Reduction::kReduces && args.take == kTakeParts;
-    if (from_root && args.even && args.rank == args.root) return;
-    const int place = place_of(args.rank);
+    if (from_root && (lane.root_index < 0 || (args.even && args.rank == args.root))) return;
+    if (parted && lane.state.has_vacated && threadIdx.x < kLaneThreads)
+      zero_slots(args, args.window->vacated, at, 1 << lane.piece_shift, threadIdx.x, kLaneThreads);
+    const int place = place_of(lane.own_index);
     const int whole = within(parted ? args.header.longest : args.whole.sizes.taken);
-    const int longest = args.take == kTakeRelayed ? min(whole, lane.shard_bytes) : whole;
+    const int longest = Reduction::kReduces && lane.relayed ? min(whole, lane.shard_bytes) : whole;
     move(from_root ? 1 : lane.members, longest, [&](int index) {
       if (parted) {
         const Part& part = part_of(index);

@@ -212,7 +212,7 @@ func TestSplit(t *testing.T) {
 		require.NoError(r.T, err)
 		assert.Equal(r.T, []tensor.View{tensor.Of(data[:3]), tensor.Of(data[3:])}, parts)
 		for named, counts := range map[string][]int{
-			"do not divide": nil, "1 split sizes": {3}, "[1 1] do not add up": {1, 1}, "[4 -1] do not add up": {4, -1},
+			"do not divide": nil, "3 split sizes": {1, 1, 1}, "[1 1] do not add up": {1, 1}, "[4 -1] do not add up": {4, -1},
 		} {
 			_, err := pg.Split(r.World, data, 3, counts)
 			require.ErrorContains(r.T, err, named)

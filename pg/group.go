@@ -42,8 +42,9 @@ type shared struct {
 	launch *rendezvous.Launch
 	// refusals counts those that are queued or running.
 	refusals atomic.Int32
-	leaving  atomic.Bool
-	closing  sync.Once
+	// leaving is when Shutdown began.
+	leaving atomic.Pointer[time.Time]
+	closing sync.Once
 	// drained says that closing let every collective finish first.
 	drained atomic.Bool
 }
@@ -143,6 +144,9 @@ func (g *Group) Refuse(ctx context.Context, reason error) error {
 	return reason
 }
 
+// refusalGrace is how long a shutdown waits for peers to learn of a refusal.
+const refusalGrace = time.Second
+
 // untilLeaving ends when the group is shut down with nothing but refusals left to do.
 type untilLeaving struct {
 	context.Context
@@ -151,7 +155,7 @@ type untilLeaving struct {
 
 func (u untilLeaving) Err() error {
 	// The refusal that asks is running, and the shutdown's own job is waiting.
-	if u.group.leaving.Load() && u.group.queue.Waiting() <= int(u.group.refusals.Load()) {
+	if since := u.group.leaving.Load(); since != nil && time.Since(*since) > refusalGrace && u.group.queue.Waiting() <= int(u.group.refusals.Load()) {
 		return ErrClosed
 	}
 	return nil
@@ -211,7 +215,7 @@ func (g *Group) Close() error { return g.Shutdown(context.Background()) }
 // Graphs that hold the group's calls must not be replayed afterwards.
 func (g *Group) Shutdown(ctx context.Context) (err error) {
 	g.closing.Do(func() {
-		g.leaving.Store(true)
+		g.leaving.Store(new(time.Now()))
 		err = g.drain(ctx)
 		g.drained.Store(err == nil)
 		err = cmp.Or(err, g.device.unreportedMismatch())

@@ -38,6 +38,7 @@ func requireSum(t *testing.T, g *pg.Group) {
 
 func TestAThousandLiveGroupsKeepNoDescriptorOrGoroutine(t *testing.T) {
 	ranktest.Processes(t, 2, func(r *ranktest.Rank) {
+		requireSum(r.T, r.World)
 		before := measure(r.T)
 		r.Meet("measured")
 		var groups []*pg.Group

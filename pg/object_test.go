@@ -36,7 +36,7 @@ func TestObjectCollectives(t *testing.T) {
 		_, err = pg.BroadcastObject[any](r.Ctx, g, note{}, 0)
 		require.ErrorContains(r.T, err, "cannot encode an object")
 		_, err = pg.ScatterObjects(r.Ctx, g, notes[:2], 0)
-		require.ErrorContains(r.T, err, "do not divide among 3 ranks")
+		require.ErrorContains(r.T, err, "with 0 elements for rank 2, but rank 2 has room for 1")
 		requireSum(r.T, g)
 	})
 }

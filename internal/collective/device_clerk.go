@@ -94,7 +94,7 @@ func (c *clerk) obey(q *nvlink.Inquiry, decision roster.Decision) (goesOn bool) 
 	c.entering = time.Time{}
 	c.asksNext.Store(true)
 	c.outcomes.add(q.Detail[0], &fault.TimeoutError{Ranks: decision.Late, After: decision.After})
-	q.Reply(layout.Answer{Kind: layout.RuleEnd})
+	q.Reply(layout.Answer{Kind: layout.RuleFail})
 	return false
 }
 
@@ -126,10 +126,14 @@ func (c *clerk) enter(q *nvlink.Inquiry) error {
 	if err != nil || missing != nil {
 		return c.awaitWindows(q, view, missing, err)
 	}
+	var alone uint32
+	if c.team.Seating().Local {
+		alone = 1
+	}
 	c.window.Stage(view.Seats)
 	c.entered.Store(view)
 	c.entering = time.Time{}
-	q.Reply(layout.Answer{Kind: layout.RuleEnter, Base: view.Base, Vacated: vacatedOf(view)})
+	q.Reply(layout.Answer{Kind: layout.RuleEnter, Base: view.Base, Vacated: vacatedOf(view), Detail: alone})
 	return nil
 }
 

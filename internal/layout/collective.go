@@ -45,7 +45,7 @@ const (
 	AskOutcome
 )
 
-// What the host rules. The last two are the kernel's own.
+// What the host rules. The last three are the kernel's own.
 const (
 	// RuleWait, RuleSkip and RuleRedo are roster's Wait, Skip and Obey for a lane.
 	RuleWait = iota
@@ -53,9 +53,12 @@ const (
 	RuleRedo
 	// RuleEnter has the whole call begin again in the view whose windows are staged.
 	RuleEnter
-	// RuleEnd ends a call that has failed.
-	RuleEnd
+	// RuleFail fails the call, and leaves the link stale.
+	RuleFail
+	// RuleHalt: the link is stale or broken.
 	RuleHalt
+	// RuleEnd: the call has failed, and all of its lanes know.
+	RuleEnd
 	RuleGoOn
 )
 
@@ -99,8 +102,8 @@ type CollectiveState struct {
 	Serial uint32
 	// Reports says that the next call must ask for its outcome.
 	Reports uint32
-	// HasVacated says that CollectiveWindow.Vacated is not empty.
-	HasVacated uint32
+	// HasVacated says that CollectiveWindow.Vacated is not empty, and Alone that the group has not joined.
+	HasVacated, Alone uint16
 	// Lanes is the most that a call uses. It is the same on all ranks.
 	Lanes uint32
 }
@@ -178,7 +181,7 @@ var Collectives = Section{
 		{"TakeParts", TakeParts}, {"TakeRoot", TakeRoot}, {"TakeFolded", TakeFolded},
 		{"AskEntry", AskEntry}, {"AskStall", AskStall}, {"AskOutcome", AskOutcome},
 		{"RuleWait", RuleWait}, {"RuleSkip", RuleSkip}, {"RuleRedo", RuleRedo}, {"RuleEnter", RuleEnter},
-		{"RuleEnd", RuleEnd}, {"RuleHalt", RuleHalt}, {"RuleGoOn", RuleGoOn},
+		{"RuleFail", RuleFail}, {"RuleEnd", RuleEnd}, {"RuleHalt", RuleHalt}, {"RuleGoOn", RuleGoOn},
 		{"NextIsStale", NextIsStale}, {"NextReports", NextReports},
 	}, append(enumerate(tensor.Complex128), enumerate(reduce.Xor)...)...),
 	Structs: []any{

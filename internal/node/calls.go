@@ -22,9 +22,10 @@ func (t *Team) Consult(use func(r *roster.Roster, posting bool, note *roster.Not
 }
 
 func (t *Team) consult(use func(r *roster.Roster, posting bool, note *roster.Note)) {
-	r, note := t.roster, roster.Note{}
+	r, note := t.roster, &t.draft
+	*note = roster.Note{}
 	host, gpu, version := r.View(roster.Host), r.View(roster.GPU), t.mask.Version
-	use(r, t.posting(), &note)
+	use(r, t.posting(), note)
 	if r.View(roster.Host) != host || r.View(roster.GPU) != gpu {
 		t.fenceDismissed()
 	}
@@ -36,7 +37,7 @@ func (t *Team) consult(use func(r *roster.Roster, posting bool, note *roster.Not
 	}
 	if note.Drop != nil || note.Redo != nil || note.Change != nil || note.Agree != nil {
 		note.Team = t.id
-		t.post(note)
+		t.post(*note)
 	}
 }
 

@@ -60,6 +60,8 @@ type Team struct {
 	mirror        []int32
 	// notes counts the notes that the log has had on this team's name.
 	notes uint64
+	// draft is kept so that a long wait allocates nothing.
+	draft roster.Note
 	// unfenced holds seats that were dismissed, and may still be finishing their last call.
 	unfenced []roster.Seat
 	joining

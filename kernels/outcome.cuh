@@ -1,0 +1,59 @@
+// The end of a call. The last lane to finish moves the counters on, which every lane has read by
+// then.
+#pragma once
+
+#include "stall.cuh"
+
+// Some threads, of which this one is `thread`, zero a range of the slots of ranks that are gone.
+static __device__ __noinline__ void zero_slots(const CollectiveArgs& args, const Ranks& ranks,
+                                               uint64_t at, uint64_t most, int thread,
+                                               int threads) {
+  for (int rank = 0; rank < args.slots; ++rank) {
+    if (!has(ranks, rank)) continue;
+    const Part& part = part_for(args, rank);
+    const uint64_t end = min(part.sizes.taken, at + most);
+    for (uint64_t from = at + thread * kVectorBytes; from < end; from += threads * kVectorBytes)
+      store_vector(part.taken + from, min(end - from, uint64_t{kVectorBytes}), {});
+  }
+}
+
+// A warp has the host report the call's losses, and writes what they change.
+static __device__ __noinline__ void conclude(const CollectiveArgs& args, bool redone) {
+  if (ask_host(args, kAskOutcome, {}, false, false) == kRuleHalt) return;
+  const Answer& answer = own_desk(args)->answer;
+  // A lane that finished first may have written part of a lost rank's slot.
+  if (redone && args.take == kTakeParts)
+    zero_slots(args, answer.vacated, 0, kValueMask, warp_thread(), kWarpThreads);
+  const DeviceMask mask = args.window->mask;
+  for (int rank = warp_thread(); rank < mask.length; rank += kWarpThreads)
+    mask.entries[rank] = has(answer.active, rank);
+  const uint32_t next = load_relaxed(&answer.detail);
+  args.window->state.reports = next & kNextReports;
+  args.link->stale = next & kNextIsStale;
+}
+
+// Only the signalling warp is at work here, beside those that commit the last step of a reduction.
+__device__ __forceinline__ void finish(const CollectiveArgs& args, uint32_t rounds,
+                                       bool succeeded) {
+  constexpr uint32_t kRedone = 1 << 16;
+  const bool parted = args.take == kTakeParts;
+  if (parted) __syncthreads();
+  if (!in_warp(kSignalWarp)) return;
+  uint32_t count = 1 + lane.redone * kRedone;
+  bool asks = false;
+  if (warp_thread() == 0) {
+    uint32_t* const finished = &args.window->finished;
+    if (lane.used > 1)
+      count += parted ? add_acquire_release(finished, count) : atomicAdd(finished, count);
+    if (count % kRedone == lane.used) {
+      *finished = 0;
+      CollectiveState& state = args.window->state;
+      state.rounds = lane.state.rounds + rounds;
+      state.calls = lane.state.calls + 1;
+      state.serial = lane.state.serial + 1;
+      asks = succeeded && (count >= kRedone || lane.state.reports ||
+                           (args.rooted && lane.root_index < 0 && !lane.state.alone));
+    }
+  }
+  if (__any_sync(kWholeWarp, asks)) conclude(args, __shfl_sync(kWholeWarp, count, 0) >= kRedone);
+}

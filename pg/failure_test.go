@@ -191,6 +191,23 @@ func TestALateRankIsNamedOnEveryRankAndTheGroupGoesOn(t *testing.T) {
 	})
 }
 
+func TestARankThatIsLateForTheFirstCallIsNotLost(t *testing.T) {
+	onProcesses(t, 3, func(r *ranktest.Rank, m *ranktest.Memory) {
+		if r.World.Rank() == 1 {
+			r.Meet("gave up")
+		} else {
+			require.NoError(r.T, r.World.SetTimeout(time.Second))
+		}
+		var late *pg.TimeoutError
+		require.ErrorAs(r.T, m.Outcome(m.World, pg.Barrier(r.Ctx, m.World)), &late)
+		require.Contains(r.T, late.Ranks, 1)
+		if require.NoError(r.T, r.World.SetTimeout(ranktest.Timeout)); r.World.Rank() != 1 {
+			r.Meet("gave up")
+		}
+		requireMembers(r, m, r.World, 0, 1, 2)
+	})
+}
+
 func TestAbortEndsAWaitAndThePeersGoOn(t *testing.T) {
 	onTwoAndThreeRanks(t, func(r *ranktest.Rank, m *ranktest.Memory) {
 		requireUsable(r, m)

@@ -3,8 +3,11 @@ package collective
 import (
 	"context"
 	"errors"
+	"slices"
+	"time"
 
 	"github.com/mooncake-go/mooncake/internal/cuda"
+	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/memfd"
 	"github.com/mooncake-go/mooncake/internal/roster"
@@ -19,12 +22,13 @@ func (d *Device) meetPeers(ctx context.Context) error {
 		// A graph that is captured now must have a block for every lane that the group may use.
 		return d.setLanes(layout.MaxLanes)
 	}
-	for rank, seat := range s.Seats {
-		if s.Absent[rank] == nil {
-			if err := d.Map(ctx, seat); err != nil {
-				return err
-			}
-		}
+	began, present := time.Now(), slices.DeleteFunc(slices.Clone(s.Seats), func(seat roster.Seat) bool { return seat.Member.ID == 0 })
+	err := d.Map(ctx, present...)
+	if _, late := errors.AsType[*fault.TimeoutError](err); late {
+		// The kernel has the call fail on every member, without waiting as long again.
+		nvlink.WithoutClerks(func() { d.entering = began })
+	} else if err != nil {
+		return err
 	}
 	// Two blocks fit on a multiprocessor, so this leaves half of a shared GPU for other work.
 	return d.agreeOnLanes(ctx, d.Share())

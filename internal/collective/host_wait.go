@@ -2,6 +2,7 @@ package collective
 
 import (
 	"context"
+	"slices"
 	"sync/atomic"
 
 	"github.com/mooncake-go/mooncake/internal/memfd"
@@ -22,6 +23,8 @@ type wait struct {
 func (w *wait) arrived(peer int) bool {
 	return memfd.At[atomic.Uint64](w.windows[peer], w.offset).Load() >= w.value
 }
+
+func (w *wait) awaits(peer int) bool { return !w.arrived(peer) }
 
 func (p *hostPlan) stall() roster.Stall {
 	return roster.Stall{Plane: roster.Host, Call: p.first - 1, Basis: p.first - 1, Lane: roster.Whole, Done: uint64(p.done)}
@@ -87,6 +90,10 @@ func (h *Host) await(ctx context.Context, w wait) (*roster.Decision, error) {
 		}
 		h.judged.wait = w
 		if err := h.wire.Consult(h.judge); err != nil {
+			// A rank that a peer deactivates after this call can still finish it, until it is fenced.
+			if ruling == roster.Wait && !retracted && !slices.ContainsFunc(w.missing, w.awaits) {
+				return nil, h.wire.Confirm()
+			}
 			return nil, err
 		}
 		switch ruling = h.judged.ruling; {

@@ -174,14 +174,21 @@ func (t *Team) take(seat roster.Seat, topic string) (Gift, bool, error) {
 	return Gift{}, absent, t.Err()
 }
 
-// Take waits, for at most the team's timeout, until TryTake finds something.
+// Take waits until TryTake finds something. A region is offered without its owner's user doing
+// anything, so it comes unless that rank is silent and then evicted.
 func (t *Team) Take(ctx context.Context, seat roster.Seat, topic string) (gift Gift, err error) {
-	ctx, cancel := t.bounded(ctx)
-	defer cancel()
 	err = t.node.await(ctx, func() (found bool, err error) {
 		gift, found, err = t.take(seat, topic)
 		return found, err
 	})
+	return gift, err
+}
+
+// TakeInTime is Take for an offer that follows a call of its owner's user, which may be late.
+func (t *Team) TakeInTime(ctx context.Context, seat roster.Seat, topic string) (Gift, error) {
+	ctx, cancel := t.bounded(ctx)
+	defer cancel()
+	gift, err := t.Take(ctx, seat, topic)
 	if err != nil {
 		return gift, t.blame(ctx, seat.Rank, err)
 	}

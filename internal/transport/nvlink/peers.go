@@ -48,7 +48,7 @@ func (w *Window) Map(ctx context.Context, seats ...roster.Seat) error {
 		if _, mapped := w.Address(seat); mapped {
 			continue
 		}
-		gift, err := w.team.Take(ctx, seat, w.topic)
+		gift, err := w.team.TakeInTime(ctx, seat, w.topic)
 		if err == nil {
 			err = w.accept(seat, gift)
 		}

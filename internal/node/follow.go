@@ -51,6 +51,7 @@ func (n *Node) apply(entries []membership.Entry) {
 		switch entry.Kind {
 		case membership.Admit:
 			n.residents[entry.Subject.Rank], n.covered[entry.Subject.Rank], n.epoch = entry.Subject, true, entry.Index
+			n.declareDebts(entry.Subject)
 			n.log.Debug("a rank entered the job", zap.Int("peer", entry.Subject.Rank))
 		case membership.Evict:
 			n.evict(entry)
@@ -71,6 +72,7 @@ func (n *Node) settle() {
 	for _, resident := range n.machine.View() {
 		n.residents[resident.Rank], n.covered[resident.Rank] = resident.Member, true
 		n.epoch = max(n.epoch, resident.Since)
+		n.declareDebts(resident.Member)
 	}
 	n.tickSoon()
 	n.announce()

@@ -53,7 +53,8 @@ type message struct {
 	Answer  *answer             `json:",omitempty"`
 	Offer   *offer              `json:",omitempty"`
 	// Return gives back the receiver's region at that offset.
-	Return int64 `json:",omitempty"`
+	Return int64  `json:",omitempty"`
+	Debts  *debts `json:",omitempty"`
 }
 
 type received struct {
@@ -181,6 +182,8 @@ func (n *Node) deliver(l *link) (delivered bool) {
 			n.offered(l, *m.Offer, m.file)
 		case m.Return != 0:
 			n.returned(l, m.Return)
+		case m.Debts != nil:
+			n.renewLoans(l, *m.Debts)
 		}
 	}
 	return delivered

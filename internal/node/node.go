@@ -37,10 +37,11 @@ type Node struct {
 	// entering is a lock that can be waited for under a context. Its holder founds or enters the job.
 	entering chan struct{}
 
-	mu      sync.Mutex
-	holders int
-	arena   *memfd.Arena
-	loans   map[int64]*loan
+	mu       sync.Mutex
+	holders  int
+	arena    *memfd.Arena
+	loans    map[int64]*loan
+	borrowed map[*Region]struct{}
 	job
 	clock
 	teams map[uint64]*Team
@@ -84,7 +85,8 @@ func New(rank int, failureTimeout time.Duration, log *zap.Logger) (*Node, error)
 		rank: rank, log: log.With(zap.Int("rank", rank)),
 		card:    card{Rank: rank, Host: host, Socket: "@mooncake-" + rand.Text(), Key: rand.Text()},
 		closing: make(chan struct{}), entering: make(chan struct{}, 1), changed: make(chan struct{}),
-		holders: 1, loans: map[int64]*loan{}, teams: map[uint64]*Team{}, named: map[string][]*Team{},
+		holders: 1, loans: map[int64]*loan{}, borrowed: map[*Region]struct{}{},
+		teams: map[uint64]*Team{}, named: map[string][]*Team{},
 		job: job{
 			residents: map[int]membership.Member{}, covered: map[int]bool{}, links: map[uint64]*link{},
 			shaking: map[uint64]bool{}, expected: map[int]bool{}, cards: map[int]card{},

@@ -1,8 +1,10 @@
 package node
 
 import (
+	"maps"
 	"slices"
 
+	"github.com/mooncake-go/mooncake/internal/membership"
 	"github.com/mooncake-go/mooncake/internal/memfd"
 )
 
@@ -42,7 +44,9 @@ func (n *Node) borrow(l *link, o offer) (*Region, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Region{Memory: memory, node: n, offset: o.Offset, lender: l}, nil
+	r := &Region{Memory: memory, node: n, offset: o.Offset, lender: l}
+	n.borrowed[r] = struct{}{}
+	return r, nil
 }
 
 // Close unmaps the region, before its team is closed. Peers keep their own mappings.
@@ -60,6 +64,7 @@ func (r *Region) release() {
 		return
 	}
 	if r.Memory.Unmap(); r.lender != nil {
+		delete(r.node.borrowed, r)
 		r.node.send(r.lender, message{Return: r.offset}, nil)
 		return
 	}
@@ -78,13 +83,41 @@ func (n *Node) returned(l *link, offset int64) {
 }
 
 // forgiveLoans follows the end of a link. A peer that lives on has been fenced, unless this node is
-// the one that is out, and then the peer may still be finishing a call.
+// the one that is out, and then the peer may still be finishing a call: see declareDebts.
 func (n *Node) forgiveLoans(l *link) {
 	for offset, lent := range n.loans {
 		if lent.borrowers[l] > 0 && (l.evicted || l.cause != "") {
 			delete(lent.borrowers, l)
 			n.settleLoan(offset)
 		}
+	}
+}
+
+// debts holds the offsets of the receiver's regions that the sender borrowed over earlier links, and still has.
+type debts struct{ Offsets []int64 }
+
+// declareDebts moves what this node has borrowed from a process over to the link with its new member.
+func (n *Node) declareDebts(lender membership.Member) {
+	l, owed := n.links[lender.ID], &debts{}
+	for r := range n.borrowed {
+		if l != nil && r.lender != l && r.lender.card == l.card {
+			r.lender, owed.Offsets = l, append(owed.Offsets, r.offset)
+		}
+	}
+	n.send(l, message{Debts: owed}, nil)
+}
+
+// renewLoans forgives the rest of what went to a rank over earlier links. If that was to another
+// process, the job has evicted it.
+func (n *Node) renewLoans(l *link, owed debts) {
+	for _, offset := range owed.Offsets {
+		if lent := n.loans[offset]; lent != nil {
+			lent.borrowers[l]++
+		}
+	}
+	for offset, lent := range n.loans {
+		maps.DeleteFunc(lent.borrowers, func(earlier *link, _ int) bool { return earlier != l && earlier.member.Rank == l.member.Rank })
+		n.settleLoan(offset)
 	}
 }
 

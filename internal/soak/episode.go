@@ -14,7 +14,7 @@ import (
 )
 
 // Delays are drawn on a logarithmic scale, so that blows land within a call, a recovery or a join of each other.
-const shortestDelay, longestDelay = 50 * time.Microsecond, 100 * time.Millisecond
+const shortestDelay, longestDelay = 50 * time.Microsecond, 30 * time.Millisecond
 
 // A kind of blow gets a number from 0 to 1, to vary its length.
 type kind struct {
@@ -41,10 +41,10 @@ var (
 
 type blow struct {
 	*kind
-	// afterKnock counts the delay from when a rank next asks to join, if one soon does.
-	afterKnock bool
-	delay      time.Duration
-	length     float64
+	// The delay counts from the next cue of any rank, if there is one and it comes soon.
+	cue    rank.Cue
+	delay  time.Duration
+	length float64
 }
 
 // episode holds the blows for each victim, which come one after the other.
@@ -63,8 +63,12 @@ func drawEpisode(random *rand.Rand, ranks, elder int) episode {
 			if b.kind == kill && victim == elder {
 				b.kind = kinds[len(kinds)-1]
 			}
+			cues := []rank.Cue{0, rank.Calling, rank.Calling}
+			if len(e) > 0 {
+				cues = []rank.Cue{0, 0, rank.Joining, rank.Joining, rank.Joined}
+			}
 			if !together || len(e[victim]) > 0 {
-				b.afterKnock = len(e)+len(e[victim]) > 0 && random.IntN(2) == 0
+				b.cue = cues[random.IntN(len(cues))]
 				b.delay = time.Duration(float64(shortestDelay) * math.Pow(float64(longestDelay/shortestDelay), random.Float64()))
 			}
 			e[victim] = append(e[victim], b)
@@ -78,8 +82,8 @@ func (j *job) play(ctx context.Context, e episode) error {
 	for victim, blows := range e {
 		victims.Go(func() error {
 			for _, b := range blows {
-				if b.afterKnock {
-					j.awaitKnock(ctx)
+				if b.cue != 0 {
+					j.awaitCue(ctx, b.cue)
 				}
 				time.Sleep(b.delay)
 				j.say("%s rank %d", b.name, victim)
@@ -94,12 +98,12 @@ func (j *job) play(ctx context.Context, e episode) error {
 	return victims.Wait()
 }
 
-func (j *job) awaitKnock(ctx context.Context) {
+func (j *job) awaitCue(ctx context.Context, cue rank.Cue) {
 	ctx, cancel := context.WithTimeout(ctx, j.FailureTimeout)
 	defer cancel()
 	var before int
-	j.locked(func() { before = j.summary.knocks })
-	_ = j.await(ctx, "a knock", func() bool { return j.summary.knocks > before })
+	j.locked(func() { before = j.cues[cue] })
+	_ = j.await(ctx, "a cue", func() bool { return j.cues[cue] > before })
 }
 
 func (j *job) kill(_ context.Context, victim int, _ float64) error {

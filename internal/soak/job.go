@@ -27,6 +27,7 @@ type job struct {
 	history    history
 	footprints []rank.Footprint
 	summary    Summary
+	cues       map[rank.Cue]int
 	// news is closed and replaced with each report.
 	news chan struct{}
 }
@@ -43,7 +44,7 @@ type member struct {
 func newJob(config Config, store string, fail func(error)) *job {
 	return &job{
 		Config: config, store: store, fail: fail, members: make([]*member, config.Ranks), history: history{}, news: make(chan struct{}),
-		summary: Summary{Blows: map[string]int{}, Calls: map[string]int{}, Losses: map[string]int{}},
+		cues: map[rank.Cue]int{}, summary: Summary{Blows: map[string]int{}, Calls: map[string]int{}, Losses: map[string]int{}},
 	}
 }
 
@@ -121,10 +122,8 @@ func (j *job) hear(number int, m *member, report rank.Report) error {
 		return err
 	case report.Step != nil:
 		m.step = *report.Step
-	case report.Joining:
-		j.summary.knocks++
-	case report.Joined:
-		j.summary.Joins++
+	case report.Cue != 0:
+		j.cues[report.Cue]++
 	case report.Footprint != nil:
 		j.footprints = append(j.footprints, report.Footprint)
 	}

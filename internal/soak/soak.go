@@ -47,9 +47,6 @@ type Summary struct {
 	Blows, Calls, Losses map[string]int
 	// Early and Late are the elder's footprint.
 	Early, Late rank.Footprint
-
-	// knocks counts the calls of Join.
-	knocks int
 }
 
 // Run returns the first breach of the contract. It leaves no process behind.
@@ -64,6 +61,7 @@ func Run(ctx context.Context, config Config) (Summary, error) {
 	j := newJob(config, store.Addr().String(), fail)
 	err = j.run(ctx)
 	j.end(err != nil)
+	j.summary.Joins = j.cues[rank.Joined]
 	if err = errors.Join(err, context.Cause(ctx)); err == nil && config.Elder != Nobody {
 		j.summary.Early, j.summary.Late, err = checkGrowth(j.footprints)
 	}

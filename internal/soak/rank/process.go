@@ -59,6 +59,13 @@ func (p *process) report(r Report) {
 	}
 }
 
+// announce lets blows find the calls that are long enough to be hit in the middle.
+func (p *process) announce(elements int) {
+	if elements > mostElements/10 {
+		p.report(Report{Cue: Calling})
+	}
+}
+
 func (p *process) serve(ctx context.Context) error {
 	orders := make(chan os.Signal, 2)
 	signal.Notify(orders, Leave, Measure)
@@ -69,11 +76,11 @@ func (p *process) serve(ctx context.Context) error {
 	}
 	for {
 		if p.step == 0 {
-			p.report(Report{Joining: true})
+			p.report(Report{Cue: Joining})
 			if err := p.world.join(ctx); err != nil {
 				return fmt.Errorf("joining: %w", err)
 			}
-			p.report(Report{Joined: true})
+			p.report(Report{Cue: Joined})
 		}
 		err := p.takeStep(ctx)
 		for ; err == nil; err = p.takeStep(ctx) {

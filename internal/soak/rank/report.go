@@ -33,14 +33,25 @@ type Config struct {
 
 // Report is a line of JSON on a rank's standard output. It has one part.
 type Report struct {
-	Call *Call `json:",omitempty"`
-	Step *Step `json:",omitempty"`
-	// Joining says that the rank is about to wait in Join, and Joined that it has been activated.
-	Joining, Joined bool      `json:",omitempty"`
-	Footprint       Footprint `json:",omitempty"`
+	Call      *Call     `json:",omitempty"`
+	Step      *Step     `json:",omitempty"`
+	Cue       Cue       `json:",omitempty"`
+	Footprint Footprint `json:",omitempty"`
 	// Failure is the rank's last word.
 	Failure string `json:",omitempty"`
 }
+
+// Cue is a moment that the supervisor can aim a blow at.
+type Cue int
+
+// The cues.
+const (
+	// Calling comes just before a call of several steps.
+	Calling Cue = iota + 1
+	// Joining comes just before Join, and Joined after it.
+	Joining
+	Joined
+)
 
 // Call is what every rank that finishes a call must report alike.
 type Call struct {

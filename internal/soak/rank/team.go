@@ -143,6 +143,7 @@ func (t *team) collective(ctx context.Context, random *rand.Rand) error {
 		m = t.onHost
 	}
 	c.prepare(m)
+	t.announce(c.length)
 	lost, root, err := lossIn(m.run(func() error { return c.run(ctx, t.On(m.stream), c) }, t.Err))
 	before := t.present
 	t.present &^= lost

@@ -24,6 +24,7 @@ func (t *team) ring(ctx context.Context, random *rand.Rand) (lost Set, _ error) 
 	for i := range length {
 		out.values[i], in.values[i] = element(salt, t.Rank(), to, i), unwritten
 	}
+	t.announce(length)
 	var sent, received error
 	err := m.run(func() error {
 		g := t.On(m.stream)

@@ -8,8 +8,8 @@ package main
 
 static bool ask(mooncake_interrupted interrupted) { return interrupted(); }
 static void tell(mooncake_listener listener, uintptr_t token) { listener(token); }
-static bool store_set(mooncake_store* s, char* key, void* value, int64_t bytes) { return s->set(s->self, key, value, bytes); }
-static bool store_peek(mooncake_store* s, char* key, void** value, int64_t* bytes) { return s->peek(s->self, key, value, bytes); }
+static const char* store_set(mooncake_store s, char* key, void* value, int64_t bytes) { return s.set(s.self, key, value, bytes); }
+static const char* store_peek(mooncake_store s, char* key, void** value, int64_t* bytes) { return s.peek(s.self, key, value, bytes); }
 */
 import "C"
 
@@ -20,10 +20,7 @@ import (
 	"unsafe"
 )
 
-var (
-	errInterrupted = errors.New("mooncake: the call was interrupted")
-	errStore       = errors.New("the store failed")
-)
+var errInterrupted = errors.New("mooncake: the call was interrupted")
 
 // caller is the context of waits on the calling thread. Work in the background must not get it.
 var caller context.Context
@@ -70,15 +67,19 @@ func milliseconds(count C.int64_t) time.Duration {
 func tell(listener C.mooncake_listener, token C.uintptr_t) { C.tell(listener, token) }
 
 // foreignStore is the caller's store.
-type foreignStore struct{ store *C.mooncake_store }
+type foreignStore struct{ store C.mooncake_store }
+
+func storeError(why *C.char) error {
+	if why == nil {
+		return nil
+	}
+	return errors.New("the store failed: " + C.GoString(why))
+}
 
 func (s foreignStore) Set(_ context.Context, key string, value []byte) error {
 	name := C.CString(key)
 	defer C.free(unsafe.Pointer(name))
-	if !C.store_set(s.store, name, unsafe.Pointer(unsafe.SliceData(value)), C.int64_t(len(value))) {
-		return errStore
-	}
-	return nil
+	return storeError(C.store_set(s.store, name, unsafe.Pointer(unsafe.SliceData(value)), C.int64_t(len(value))))
 }
 
 func (s foreignStore) peek(key string) (value []byte, found bool, err error) {
@@ -86,8 +87,8 @@ func (s foreignStore) peek(key string) (value []byte, found bool, err error) {
 	defer C.free(unsafe.Pointer(name))
 	var first unsafe.Pointer
 	var bytes C.int64_t
-	if !C.store_peek(s.store, name, &first, &bytes) { //nolint:gocritic // It sees the pointer checks that cgo generates.
-		return nil, false, errStore
+	if err := storeError(C.store_peek(s.store, name, &first, &bytes)); err != nil { //nolint:gocritic // It sees the pointer checks that cgo generates.
+		return nil, false, err
 	}
 	return C.GoBytes(first, C.int(bytes)), first != nil, nil
 }

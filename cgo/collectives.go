@@ -20,40 +20,55 @@ func mooncake_run(group C.mooncake_handle, b *C.mooncake_batch) C.mooncake_statu
 		// No other thread's call may come between those of a batch.
 		return statusOf(runTogether(g, batch(*b)))
 	}
-	return statusOf((*batch)(b).run(caller, g))
+	return statusOf((*batch)(b).run(caller, g, &losses{}))
 }
 
 // runTogether does not return before the work has ended, even when it is interrupted.
 func runTogether(g *pg.Group, b batch) error {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	w := work{g.Start(ctx, b.run), cancel}
+	w := &work{cancel: cancel}
+	w.Work = g.Start(ctx, func(ctx context.Context, g *pg.Group) error { return b.run(ctx, g, &w.losses) })
 	return w.wait(caller)
 }
 
 //export mooncake_start
 func mooncake_start(group C.mooncake_handle, b *C.mooncake_batch) C.mooncake_handle {
-	own := batch(*b)
-	calls := own.run
-	if own.stream.device != tensor.Host {
-		// GPU calls are enqueued at once, on this thread, and the first waits for its peers.
-		calls = func(_ context.Context, g *pg.Group) error { return own.run(caller, g) }
-	}
-	return newHandle(&work{Work: groupOn(group, own.stream).Start(context.Background(), calls)})
+	own, w := batch(*b), newWork(group, b)
+	w.from = w.group.Mark()
+	w.Work = w.group.Start(context.Background(), func(ctx context.Context, g *pg.Group) error {
+		if w.onGPU {
+			// GPU calls are enqueued at once, on this thread, and the first waits for its peers. What they
+			// return as lost is news of earlier calls.
+			return own.run(caller, g, &losses{})
+		}
+		return own.run(ctx, g, &w.losses)
+	})
+	w.to = w.group.Mark()
+	return newHandle(w)
 }
 
 type batch C.mooncake_batch
 
-func (b *batch) run(ctx context.Context, g *pg.Group) (first error) {
+func (b *batch) run(ctx context.Context, g *pg.Group, lost *losses) (first error) {
 	if b.timeout_ms >= 0 {
 		ctx = pg.WithTimeout(ctx, milliseconds(b.timeout_ms))
 	}
 	calls := unsafe.Slice(b.calls, b.call_count)
 	for i := range calls {
-		err := b.call(ctx, g, &calls[i])
-		if calls[i].succeeded = err == nil; first == nil {
-			first = err
+		c := &calls[i]
+		err := b.call(ctx, g, c)
+		if c.has_result = C.bool(hasResult(g, err)); err == nil {
+			continue
 		}
+		synchronizes := c.kind == C.MOONCAKE_SYNCHRONIZE
+		if !synchronizes {
+			lost.add(err)
+		}
+		if b.silent {
+			err = silence(g, err, synchronizes || b.stream.device != tensor.Host)
+		}
+		first = cmp.Or(first, err)
 	}
 	return first
 }
@@ -112,12 +127,12 @@ func (b *batch) allReduceSparse(ctx context.Context, g *pg.Group, c *C.mooncake_
 		return unsafe.Slice((*byte)(values), size)
 	}
 	sum, err := pg.AllReduceSparse(ctx, g, own)
-	if err != nil {
+	if !hasResult(g, err) {
 		C.free(values)
 		return err
 	}
 	s.count, s.sum_indices, s.sum_values = C.int64_t(sum.Count), C.CBytes(tensor.Of(sum.Indices).Bytes()), values
-	return nil
+	return err
 }
 
 func refusalOf(c *C.mooncake_call) error { return &pg.ArgumentError{Reason: C.GoString(c.refusal)} }

@@ -1,37 +1,35 @@
 package main
 
+// #include <stdlib.h>
 // #include "mooncake.h"
 import "C"
 
 import (
+	"fmt"
+	"slices"
 	"unsafe"
 
 	"github.com/mooncake-go/mooncake/pg"
 	"github.com/mooncake-go/mooncake/tensor"
 )
 
-//export mooncake_node_open
-func mooncake_node_open(rank C.int64_t, node *C.mooncake_handle) C.mooncake_status {
-	n, err := pg.NewNode(int(rank), nil)
-	if err == nil {
-		*node = newHandle(n)
-	}
-	return statusOf(err)
-}
-
-//export mooncake_node_close
-func mooncake_node_close(node C.mooncake_handle) { objectOf[pg.Node](node).Close() }
-
 //export mooncake_group_open
 func mooncake_group_open(node C.mooncake_handle, config *C.mooncake_group_config, group *C.mooncake_handle) C.mooncake_status {
+	refreshEnvironment()
+	membership, silent, err := membershipOf(config.options)
+	if err != nil {
+		return statusOf(err)
+	}
+	ranks := ranksOf(config.ranks)
 	g, err := objectOf[pg.Node](node).NewGroup(caller, pg.GroupConfig{
-		Name: C.GoString(config.name), Ranks: ints(config.ranks, config.size),
-		Store: foreignStore{&config.store}, Timeout: milliseconds(config.timeout_ms),
+		// PyTorch gives one name to groups that are made side by side. Their first ranks tell them apart.
+		Name:  fmt.Sprintf("%s@%d", C.GoString(config.name), ranks[0]),
+		Ranks: ranks, Store: foreignStore{config.store}, Timeout: milliseconds(config.timeout_ms), Membership: membership,
 		// A backend, not its tensors, decides whether a call is on the host or the GPU.
 		OneKind: true,
 	})
 	if err == nil {
-		*group = newHandle(g)
+		*group, config.silent = newHandle(g), C.bool(silent)
 	}
 	return statusOf(err)
 }
@@ -62,4 +60,13 @@ func groupOn(group C.mooncake_handle, stream C.mooncake_stream) *pg.Group {
 // ints returns the caller's own memory.
 func ints(first *C.int64_t, count C.int64_t) []int {
 	return unsafe.Slice((*int)(unsafe.Pointer(first)), count)
+}
+
+func ranksOf(ranks C.mooncake_ranks) []int { return slices.Clone(ints(ranks.first, ranks.count)) }
+
+// exportRanks returns a copy for the caller to free.
+func exportRanks(ranks []int) C.mooncake_ranks {
+	out := C.mooncake_ranks{first: (*C.int64_t)(C.malloc(C.size_t(len(ranks)) * C.sizeof_int64_t)), count: C.int64_t(len(ranks))}
+	copy(ints(out.first, out.count), ranks)
+	return out
 }

@@ -17,8 +17,11 @@ import (
 
 func main() {}
 
-// This fails to compile if the header and package tensor count their dtypes differently.
-var _ = [1]struct{}{}[C.MOONCAKE_OPAQUE-tensor.Opaque]
+// These fail to compile if the header and Go differ.
+var (
+	_ = [1]struct{}{}[C.MOONCAKE_OPAQUE-tensor.Opaque]
+	_ = [1]struct{}{}[C.MOONCAKE_MAX_RANKS-pg.MaxRanks]
+)
 
 //export mooncake_configure
 func mooncake_configure(kernelDir *C.char, interrupted C.mooncake_interrupted) {

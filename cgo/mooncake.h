@@ -74,22 +74,39 @@ void mooncake_release(mooncake_handle handle);
 
 // ---- Nodes and groups
 
-// Called only on the thread that makes a group. Each function returns false if it failed.
+// Called only on threads that make or join a group, until the node and its groups are closed.
+// Each function returns null, or why it failed. What it returns lasts until the thread's next call.
 typedef struct {
   void* self;
-  bool (*set)(void* self, char* key, void* value, int64_t bytes);
-  // Does not wait. It leaves *value null if there is none; the value lasts until the next call.
-  bool (*peek)(void* self, char* key, void** value, int64_t* bytes);
+  const char* (*set)(void* self, char* key, void* value, int64_t bytes);
+  // Does not wait. It leaves *value null if there is none.
+  const char* (*peek)(void* self, char* key, void** value, int64_t* bytes);
 } mooncake_store;
 
 typedef struct {
+  int64_t* first;
+  int64_t count;
+} mooncake_ranks;
+
+// PyTorch's MooncakeBackendOptions. Unless they are given, the environment sets the last two.
+typedef struct {
+  bool given;
+  int64_t capacity;
+  bool extension, deactivates, syncs;
+} mooncake_options;
+
+typedef struct {
   char* name;
-  int64_t* ranks;
-  int64_t size;
+  mooncake_ranks ranks;
   int64_t timeout_ms;
   mooncake_store store;
+  mooncake_options options;
+  // Set by mooncake_group_open, for the group's batches.
+  bool silent;
 } mooncake_group_config;
 
+// For all nodes, now and later. 0 leaves a limit unset.
+mooncake_status mooncake_limit_silence(int64_t collective_us, int64_t p2p_us);
 mooncake_status mooncake_node_open(int64_t rank, mooncake_handle* node);
 void mooncake_node_close(mooncake_handle node);
 mooncake_status mooncake_group_open(mooncake_handle node, mooncake_group_config* config,
@@ -97,6 +114,36 @@ mooncake_status mooncake_group_open(mooncake_handle node, mooncake_group_config*
 mooncake_status mooncake_group_set_timeout(mooncake_handle group, int64_t timeout_ms);
 void mooncake_group_abort(mooncake_handle group);
 mooncake_status mooncake_group_shutdown(mooncake_handle group, int64_t grace_ms);
+
+// ---- Membership. The receiver frees the ranks and rejections of results with free().
+
+enum { MOONCAKE_MAX_RANKS = 1024 };
+
+typedef struct {
+  int64_t capacity, reachable;
+  uint64_t epoch;
+} mooncake_standing;
+
+// The result of a change or a sync.
+typedef struct {
+  // Null unless it was rejected.
+  char* rejection;
+  bool changed;
+  uint64_t epoch;
+  mooncake_ranks dropped;
+} mooncake_verdict;
+
+// This takes no lock.
+int64_t mooncake_group_size(mooncake_handle group);
+mooncake_standing mooncake_group_standing(mooncake_handle group);
+mooncake_ranks mooncake_group_active(mooncake_handle group);
+mooncake_status mooncake_group_mirror(mooncake_handle group, mooncake_view mask);
+mooncake_status mooncake_group_peer_state(mooncake_handle group, mooncake_ranks ranks, bool* ready);
+mooncake_status mooncake_group_change(mooncake_handle group, bool activates, mooncake_ranks ranks,
+                                      mooncake_verdict* verdict);
+mooncake_status mooncake_group_sync(mooncake_handle group, mooncake_verdict* verdict);
+mooncake_status mooncake_group_join(mooncake_handle group);
+mooncake_status mooncake_group_reserve(mooncake_handle group, int64_t size);
 
 // ---- Collectives
 
@@ -166,14 +213,16 @@ typedef struct {
   mooncake_sparse sparse;
   // The reason, for MOONCAKE_REFUSE.
   char* refusal;
-  // Set by a collective that returned no error.
-  bool succeeded;
+  // Set by a collective that finished, if only over the survivors.
+  bool has_result;
 } mooncake_call;
 
 // All calls are made, so that ranks stay in step, and the first error is returned.
 typedef struct {
   mooncake_stream stream;
   int64_t timeout_ms;
+  // Makes it no error to lose ranks, other than a root.
+  bool silent;
   mooncake_call* calls;
   int64_t call_count;
   mooncake_view* views;
@@ -195,6 +244,16 @@ mooncake_status mooncake_work_wait(mooncake_handle work, int64_t timeout_ms, boo
 mooncake_status mooncake_work_join(mooncake_handle work, mooncake_stream stream);
 mooncake_status mooncake_work_follow(mooncake_handle work, mooncake_stream stream);
 int64_t mooncake_work_source(mooncake_handle work);
+
+// The receiver frees the ranks with free().
+typedef struct {
+  bool succeeded;
+  int64_t capacity;
+  mooncake_ranks lost;
+} mooncake_report;
+
+// Waits for the work. The status is that of the wait.
+mooncake_status mooncake_work_report(mooncake_handle work, mooncake_report* report);
 
 // Called once, on any thread. It must not block or call this library.
 typedef void (*mooncake_listener)(uintptr_t token);
@@ -234,7 +293,9 @@ mooncake_status mooncake_expert_size_hint(mooncake_expert_shape shape, int64_t r
 // Also checks the shape.
 mooncake_status mooncake_expert_routes_length(mooncake_expert_shape shape, int64_t ranks,
                                               int64_t* length);
-mooncake_status mooncake_expert_open(mooncake_handle group, int64_t bytes, mooncake_handle* buffer);
+mooncake_status mooncake_expert_open(mooncake_handle group, int64_t bytes, bool silent,
+                                     mooncake_handle* buffer);
+mooncake_status mooncake_expert_update_members(mooncake_handle buffer, int32_t device);
 mooncake_status mooncake_expert_stop(mooncake_handle buffer, int64_t grace_ms);
 mooncake_status mooncake_expert_shutdown(mooncake_handle buffer, int64_t grace_ms);
 mooncake_status mooncake_expert_start(mooncake_handle buffer, mooncake_expert_call* call);

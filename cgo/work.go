@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/mooncake-go/mooncake/pg"
@@ -15,9 +16,30 @@ import (
 
 type work struct {
 	*pg.Work
+	group         *pg.Group
+	onGPU, silent bool
+	// from and to enclose GPU collectives. Host collectives add to losses instead.
+	from, to pg.Mark
+	losses   losses
 	// cancel is set for work that must end with an interrupted wait. A receive that stayed posted
 	// would take the message of a later one.
 	cancel context.CancelFunc
+
+	settling sync.Once
+	outcome  error
+}
+
+func newWork(group C.mooncake_handle, b *C.mooncake_batch) *work {
+	return &work{group: groupOn(group, b.stream), onGPU: b.stream.device != tensor.Host, silent: bool(b.silent)}
+}
+
+// raised returns what the caller gets of an error of the work. A work has one error, and keeps it.
+func (w *work) raised(err error) error {
+	if !w.silent || !hasResult(w.group, err) || err == nil {
+		return err
+	}
+	w.settling.Do(func() { w.outcome = silence(w.group, err, w.onGPU) })
+	return w.outcome
 }
 
 func (w *work) wait(ctx context.Context) error {
@@ -31,7 +53,8 @@ func (w *work) wait(ctx context.Context) error {
 
 //export mooncake_post
 func mooncake_post(group C.mooncake_handle, b *C.mooncake_batch, kind C.mooncake_kind, peer, tag C.int64_t) C.mooncake_handle {
-	g, ctx, w := groupOn(group, b.stream), caller, &work{}
+	w := newWork(group, b)
+	g, ctx := w.group, caller
 	if b.calls.kind == C.MOONCAKE_REFUSE {
 		refuse := g.RefuseRecv
 		if kind == C.MOONCAKE_SEND {
@@ -40,7 +63,7 @@ func mooncake_post(group C.mooncake_handle, b *C.mooncake_batch, kind C.mooncake
 		_ = refuse(ctx, int(peer), int(tag), refusalOf(b.calls))
 		return 0
 	}
-	if b.stream.device == tensor.Host {
+	if !w.onGPU {
 		ctx, w.cancel = context.WithCancel(context.Background())
 	}
 	if data := (*batch)(b).one(&b.calls.input); kind == C.MOONCAKE_SEND {
@@ -53,9 +76,10 @@ func mooncake_post(group C.mooncake_handle, b *C.mooncake_batch, kind C.mooncake
 
 //export mooncake_work_test
 func mooncake_work_test(handle C.mooncake_handle, finished *C.bool) C.mooncake_status {
-	done, err := objectOf[work](handle).Test()
+	w := objectOf[work](handle)
+	done, err := w.Test()
 	*finished = C.bool(done)
-	return statusOf(err)
+	return statusOf(w.raised(err))
 }
 
 //export mooncake_work_wait
@@ -70,7 +94,7 @@ func mooncake_work_wait(handle C.mooncake_handle, timeoutMS C.int64_t, finished 
 	err := w.wait(ctx)
 	done, own := w.Test()
 	if *finished = C.bool(done); done {
-		return statusOf(own)
+		return statusOf(w.raised(own))
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("mooncake: timed out: the wait's timeout of %s has passed, and the work goes on", milliseconds(timeoutMS))
@@ -80,7 +104,8 @@ func mooncake_work_wait(handle C.mooncake_handle, timeoutMS C.int64_t, finished 
 
 //export mooncake_work_join
 func mooncake_work_join(handle C.mooncake_handle, stream C.mooncake_stream) C.mooncake_status {
-	return statusOf(objectOf[work](handle).Join(caller, streamOf(stream)))
+	w := objectOf[work](handle)
+	return statusOf(w.raised(w.Join(caller, streamOf(stream))))
 }
 
 //export mooncake_work_follow
@@ -91,6 +116,29 @@ func mooncake_work_follow(handle C.mooncake_handle, stream C.mooncake_stream) C.
 //export mooncake_work_source
 func mooncake_work_source(handle C.mooncake_handle) C.int64_t {
 	return C.int64_t(objectOf[work](handle).Source())
+}
+
+//export mooncake_work_report
+func mooncake_work_report(handle C.mooncake_handle, report *C.mooncake_report) C.mooncake_status {
+	w := objectOf[work](handle)
+	waited := w.wait(caller)
+	done, err := w.Test()
+	if !done {
+		return statusOf(waited)
+	}
+	lost := w.losses
+	if w.from == w.to {
+		lost.add(err)
+	} else {
+		// On a GPU, a loss goes to whichever call first finds it.
+		lost = losses{w.group.LostBetween(w.from, w.to)}
+		if lossOf(w.group, err) != nil {
+			err = nil
+		}
+	}
+	report.succeeded = err == nil && lost.all == nil
+	report.capacity, report.lost = C.int64_t(w.group.Capacity()), exportRanks(lost.ranks())
+	return statusOf(nil)
 }
 
 //export mooncake_work_notify

@@ -14,6 +14,7 @@ from mooncake import _build
 
 _loading = threading.Lock()
 _shim: ModuleType | None = None
+_silence_limits = {"collective_us": 0, "p2p_us": 0}
 
 # A process has one node for each default process group, whatever that group's backend is.
 nodes: weakref.WeakKeyDictionary[dist.ProcessGroup, object] = weakref.WeakKeyDictionary()
@@ -30,15 +31,24 @@ def shim() -> ModuleType:
             module = importlib.util.module_from_spec(spec)
             loader.exec_module(module)
             module.configure(str(_build.native_dir() / "kernels"))
+            module.limit_silence(**_silence_limits)
             _shim = module
         return _shim
+
+
+def limit_silence(**limits_us: int) -> None:
+    """Pass the limits to Go, or keep them until it is loaded."""
+    with _loading:
+        _silence_limits.update(limits_us)
+        if _shim is not None:
+            _shim.limit_silence(**_silence_limits)
 
 
 def node() -> object:
     """Return the node of the present default process group. Its rank in the job is the global rank."""
     world = dist.distributed_c10d._get_default_group()
     if world not in nodes:
-        nodes[world] = shim().Node(world.rank())
+        nodes[world] = shim().Node(world.rank(), dist.distributed_c10d._get_default_store())
     return nodes[world]
 
 

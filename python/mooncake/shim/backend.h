@@ -1,8 +1,6 @@
 // Each of PyTorch's operations, as calls of the C interface.
 #pragma once
 
-#include <thread>
-
 #include "launcher.h"
 
 namespace mooncake {
@@ -176,7 +174,7 @@ class Backend : public Launcher {
       const auto no_arguments = [](mooncake_call&) {};
       if (on_gpu()) {
         DeliverCopies();
-        AwaitCurrentStream();
+        Await(CurrentStreamInUse());
         batch.Add(MOONCAKE_SYNCHRONIZE, no_arguments);
       }
       batch.Add(MOONCAKE_BARRIER, no_arguments);
@@ -214,17 +212,6 @@ class Backend : public Launcher {
 
   at::TensorList AtRoot(const mooncake_call& call, const TensorLists& lists) const {
     return call.root == rank_ ? Only(lists) : at::TensorList();
-  }
-
-  // Polls, since Ctrl-C could not end a wait inside CUDA.
-  static void AwaitCurrentStream() {
-    const std::optional<c10::Stream> stream = CurrentStreamInUse();
-    const auto began = std::chrono::steady_clock::now();
-    while (stream && !stream->query()) {
-      const std::chrono::nanoseconds pause = (std::chrono::steady_clock::now() - began) / 8;
-      std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(pause, milliseconds(25)));
-      if (pause > milliseconds(1) && Interrupted()) Raise(nullptr);
-    }
   }
 };
 

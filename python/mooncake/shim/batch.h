@@ -18,8 +18,8 @@ enum Access { kRead = 1, kWritten = 2, kUpdated = kRead | kWritten };
 class Batch {
  public:
   // The order is null for a send or receive. Only a started batch outlives its caller's tensors.
-  Batch(bool on_gpu, bool started, std::chrono::milliseconds timeout, Order* order)
-      : on_gpu_(on_gpu), started_(started), timeout_(timeout), order_(order) {}
+  Batch(bool on_gpu, bool started, bool silent, std::chrono::milliseconds timeout, Order* order)
+      : on_gpu_(on_gpu), started_(started), silent_(silent), timeout_(timeout), order_(order) {}
 
   // Adds a call, whose arguments describe fills in. If that throws, a refusal takes the call's
   // place, so that peers do not wait for it.
@@ -90,18 +90,18 @@ class Batch {
       if (!stream_ && at::hasCUDA()) stream_ = Cuda().getStream(Cuda().getDevice());
       where = stream_ ? StreamOf(*stream_) : mooncake_stream{};
     }
-    return {where,         timeout_.count(), calls_.data(), std::ssize(calls_),
+    return {where,         timeout_.count(), silent_, calls_.data(), std::ssize(calls_),
             views_.data(), numbers_.data()};
   }
 
-  // Writes the results that Go did not write in place. On the host only the calls that succeeded
+  // Writes the results that Go did not write in place. On the host only the calls that finished
   // have any. On a GPU a failed call leaves the copies with the values that the tensors had.
   void CopyBack(bool all_succeeded) {
     for (const auto& [call, tensor, copy] : copies_) {
-      if (on_gpu_ || all_succeeded || calls_[call].succeeded) CopyValues(tensor, copy);
+      if (on_gpu_ || all_succeeded || calls_[call].has_result) CopyValues(tensor, copy);
     }
     for (const auto& [call, tensor] : sparse_) {
-      if (!on_gpu_ && calls_[call].succeeded) CopySparse(tensor, calls_[call].sparse);
+      if (!on_gpu_ && calls_[call].has_result) CopySparse(tensor, calls_[call].sparse);
     }
   }
 
@@ -143,7 +143,8 @@ class Batch {
                       "an output's elements share memory (shape ", tensor.sizes(), ", strides ",
                       tensor.strides(), "): clone an expanded tensor first");
     const at::Tensor copy = at::empty(tensor.sizes(), tensor.options());
-    if (on_gpu_ || (access & kRead)) CopyValues(copy, tensor);
+    // An output too: a call does not write the slots of ranks that were never active.
+    CopyValues(copy, tensor);
     if (access & kWritten) copies_.emplace_back(calls_.size() - 1, tensor, copy);
     held_.push_back(copy);
     return ViewOf(copy, true);
@@ -162,7 +163,7 @@ class Batch {
     target->set_coalesced(true);
   }
 
-  bool on_gpu_, started_;
+  bool on_gpu_, started_, silent_;
   std::chrono::milliseconds timeout_;
   Order* order_;
   std::optional<c10::Stream> stream_;

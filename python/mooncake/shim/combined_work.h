@@ -1,18 +1,27 @@
-// The work of all calls that a coalescing manager saw.
+// What all of our works have in common, and the work of all calls that a coalescing manager saw.
 #pragma once
 
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 #include <vector>
 
+#include "mooncake.h"
+
 namespace mooncake {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-class CombinedWork : public c10d::Work {
+class OwnWork : public c10d::Work {
+ public:
+  using Work::Work;
+  // Returns Go's works, which live as long as this one.
+  virtual std::vector<mooncake_handle> handles() const = 0;
+};
+
+class CombinedWork : public OwnWork {
  public:
   CombinedWork(int rank, std::vector<WorkPtr> parts)
-      : Work(rank, c10d::OpType::COALESCED), parts_(std::move(parts)) {}
+      : OwnWork(rank, c10d::OpType::COALESCED), parts_(std::move(parts)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
     for (const WorkPtr& part : parts_) part->wait(timeout);
@@ -35,6 +44,14 @@ class CombinedWork : public c10d::Work {
   std::vector<at::Tensor> result() override {
     std::vector<at::Tensor> all;
     for (const WorkPtr& part : parts_) std::ranges::copy(part->result(), std::back_inserter(all));
+    return all;
+  }
+
+  std::vector<mooncake_handle> handles() const override {
+    std::vector<mooncake_handle> all;
+    for (const WorkPtr& part : parts_) {
+      std::ranges::copy(static_cast<OwnWork&>(*part).handles(), std::back_inserter(all));
+    }
     return all;
   }
 

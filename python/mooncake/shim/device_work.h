@@ -92,10 +92,10 @@ class DeviceCall : public StartedCall {
   c10::Event copied_{at::kCUDA};
 };
 
-class DeviceWork : public c10d::Work {
+class DeviceWork : public OwnWork {
  public:
   DeviceWork(int rank, c10d::OpType type, std::shared_ptr<DeviceCall> call)
-      : Work(rank, type), call_(std::move(call)) {}
+      : OwnWork(rank, type), call_(std::move(call)) {}
 
   ~DeviceWork() override {
     if (finished_ || forked || exiting) return;
@@ -155,6 +155,7 @@ class DeviceWork : public c10d::Work {
   bool isSuccess() const override { return !exception(); }
   std::vector<at::Tensor> result() override { return call_->batch().results(); }
   int sourceRank() const override { return SourceOf(call_->work()); }
+  std::vector<mooncake_handle> handles() const override { return {call_->work()}; }
 
  private:
   bool has_stream() const { return call_->batch().stream().has_value(); }

@@ -2,16 +2,19 @@
 #pragma once
 
 #include <memory>
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <mutex>
 #include <vector>
 
 #include "resident.h"
+#include "store.h"
+#include "tensors.h"
 
 namespace mooncake {
 
 class Node {
  public:
-  explicit Node(int64_t rank) {
+  Node(int64_t rank, c10::intrusive_ptr<c10d::Store> store)
+      : store_(std::make_shared<StoreAdapter>(std::move(store))) {
     Entry entry;
     Check(mooncake_node_open(rank, handle_.target()));
   }
@@ -24,63 +27,51 @@ class Node {
   }
 
   mooncake_handle handle() const { return handle_; }
+  const std::shared_ptr<StoreAdapter>& store() const { return store_; }
 
  private:
+  const std::shared_ptr<StoreAdapter> store_;
   Handle handle_;
   std::atomic<bool> closed_ = false;
 };
 
-// PyTorch's store, as Go calls it.
-class StoreAdapter {
- public:
-  explicit StoreAdapter(c10d::Store& store) : store_(store) {}
-  mooncake_store Describe() { return {this, Set, Peek}; }
-
- private:
-  template <typename Use>
-  static bool With(void* self, const Use& use) {
-    try {
-      use(*static_cast<StoreAdapter*>(self));
-      return true;
-    } catch (const std::exception&) {
-      callback_error = std::current_exception();
-      return false;
-    }
-  }
-
-  static bool Set(void* self, char* key, void* value, int64_t bytes) {
-    const auto* first = static_cast<uint8_t*>(value);
-    return With(self,
-                [&](StoreAdapter& s) { s.store_.set(key, std::vector(first, first + bytes)); });
-  }
-
-  static bool Peek(void* self, char* key, void** value, int64_t* bytes) {
-    return With(self, [&](StoreAdapter& s) {
-      if (!s.store_.check({key})) return;
-      s.value_ = s.store_.get_to_str(key);
-      *value = s.value_.data();
-      *bytes = std::ssize(s.value_);
-    });
-  }
-
-  c10d::Store& store_;
-  std::string value_;
-};
+inline mooncake_ranks RanksOf(std::vector<int64_t>& ranks) {
+  return {ranks.data(), std::ssize(ranks)};
+}
 
 class Group {
  public:
   static std::shared_ptr<Group> Open(const Node& node, std::string name, std::vector<int64_t> ranks,
-                                     c10d::Store& store, milliseconds timeout) {
+                                     milliseconds timeout, const mooncake_options& options = {}) {
     WaitingEntry entry;
-    StoreAdapter adapter(store);
-    mooncake_group_config config{name.data(), ranks.data(), std::ssize(ranks), timeout.count(),
-                                 adapter.Describe()};
+    mooncake_group_config config{name.data(), RanksOf(ranks), timeout.count(),
+                                 node.store()->Describe(), options};
     auto group = std::make_shared<Group>();
+    group->store_ = node.store();
     group->resident_ = Resident::Make(mooncake_group_shutdown, mooncake_group_shutdown,
                                       [&](mooncake_handle* opened) {
                                         return mooncake_group_open(node.handle(), &config, opened);
                                       });
+    group->silent_ = config.silent;
+    group->size();
     return group;
+  }
+
+  // A forked child, such as a DataLoader worker, gets what its parent last saw.
+  int size() { return forked ? last_size_.load() : last_size_ = mooncake_group_size(handle()); }
+
+  // Returns the tensor that Go keeps the mask in. If there is none yet, that is what make returns.
+  template <typename Make>
+  at::Tensor Mask(const Make& make) {
+    WaitingEntry entry;
+    std::lock_guard lock(mask_mutex_);
+    if (mask_.defined()) return mask_;
+    const at::Tensor mask = make();
+    // The kernel that filled the tensor may not have run yet.
+    if (mask.is_cuda()) Await(Cuda().getStream(mask.device()));
+    mask_ = mask;
+    Check(mooncake_group_mirror(handle(), ViewOf(mask, /*written=*/true)));
+    return mask;
   }
 
   void Abort() {
@@ -98,9 +89,17 @@ class Group {
   }
 
   mooncake_handle handle() const { return *resident_; }
+  bool silent() const { return silent_; }
 
  private:
+  // Go uses these until the resident has ended.
+  std::shared_ptr<StoreAdapter> store_;
+  std::mutex mask_mutex_;
+  at::Tensor mask_;
+
   std::shared_ptr<Resident> resident_;
+  bool silent_ = false;
+  std::atomic<int> last_size_ = 0;
 };
 
 }  // namespace mooncake

@@ -3,9 +3,9 @@
 
 #include <memory>
 #include <mutex>
-#include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "batch.h"
+#include "combined_work.h"
 #include "completer.h"
 #include "trace.h"
 
@@ -126,10 +126,10 @@ class HostCall : public StartedCall, public std::enable_shared_from_this<HostCal
   c10::intrusive_ptr<Future> future_;
 };
 
-class HostWork : public c10d::Work {
+class HostWork : public OwnWork {
  public:
   HostWork(int rank, c10d::OpType type, std::shared_ptr<HostCall> call)
-      : Work(rank, type), call_(std::move(call)) {}
+      : OwnWork(rank, type), call_(std::move(call)) {}
 
   ~HostWork() override {
     if (forked || call_->settled()) return;
@@ -166,6 +166,7 @@ class HostWork : public c10d::Work {
   bool isSuccess() const override { return !call_->error(); }
   std::exception_ptr exception() const override { return call_->error(); }
   int sourceRank() const override { return SourceOf(call_->work()); }
+  std::vector<mooncake_handle> handles() const override { return {call_->work()}; }
 
  private:
   const std::shared_ptr<HostCall> call_;

@@ -63,6 +63,7 @@ class Launcher : public c10d::Backend {
   }
 
   mooncake_handle handle() const { return settings_.group->handle(); }
+  Group& group() const { return *settings_.group; }
   bool on_gpu() const { return settings_.on_gpu; }
 
  protected:
@@ -74,7 +75,7 @@ class Launcher : public c10d::Backend {
     Trace trace(settings_.backend, label.name, label.inputs);
     // PyTorch's registry of calls in flight cannot hold a null work.
     const bool started = options.asyncOp || c10d::allow_inflight_collective_as_graph_input();
-    Batch batch(on_gpu, started, options.timeout, order_.get());
+    Batch batch(on_gpu, started, group().silent(), options.timeout, order_.get());
     fill(batch);
     if (started) {
       return Start(label, std::move(batch), {order_, number}, std::move(trace),
@@ -110,7 +111,8 @@ class Launcher : public c10d::Backend {
                int peer, int tag) {
     WaitingEntry entry;
     Trace trace(settings_.backend, label.name, label.inputs);
-    Batch batch(on_gpu(), /*started=*/true, c10d::kUnsetTimeout, /*order=*/nullptr);
+    Batch batch(on_gpu(), /*started=*/true, group().silent(), c10d::kUnsetTimeout,
+                /*order=*/nullptr);
     batch.Add(kind, [&](mooncake_call& call) {
       call.input = batch.Output(Only(tensors), kind == MOONCAKE_SEND ? kRead : kWritten);
     });

@@ -2,6 +2,7 @@
 #include <pybind11/chrono.h>
 
 #include "expert_buffer.h"
+#include "membership.h"
 #include "process_group.h"
 #include "routes.h"
 
@@ -15,5 +16,6 @@ PYBIND11_MODULE(mooncake_shim, module) {
   module.def("shutdown_at_exit", Resident::EndAllAtExit);
   AddRoutes();
   BindProcessGroup(module);
+  BindMembership(module);
   BindExpertBuffer(module);
 }

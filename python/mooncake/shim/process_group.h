@@ -20,6 +20,8 @@ class ProcessGroup : public c10d::ProcessGroup {
     return getDefaultBackend()->getBackendName();
   }
 
+  int getSize() const override { return backend_.group().size(); }
+
   uint64_t getSequenceNumberForGroup() override {
     return getDefaultBackend()->getSequenceNumberForGroup();
   }
@@ -56,26 +58,42 @@ class ProcessGroup : public c10d::ProcessGroup {
   Backend& backend_;
 };
 
+// Returns null for a group of another backend.
+inline Backend* OwnBackend(c10d::ProcessGroup& group) {
+  if (!group.hasBackends() || group.getBackendType() != c10d::ProcessGroup::CUSTOM) return nullptr;
+  return dynamic_cast<Backend*>(group.getDefaultBackend().get());
+}
+
 inline void BindProcessGroup(py::module_& module) {
-  py::class_<Node, std::shared_ptr<Node>>(module, "Node").def(py::init<int64_t>(), py::arg("rank"));
+  py::class_<Node, std::shared_ptr<Node>>(module, "Node")
+      .def(py::init<int64_t, c10::intrusive_ptr<c10d::Store>>());
+  py::class_<mooncake_options>(module, "Options")
+      .def(py::init<>())
+      .def(py::init([](int64_t capacity, bool extension, bool deactivates, bool syncs) {
+        return mooncake_options{true, capacity, extension, deactivates, syncs};
+      }));
   module.def(
       "new_process_group",
       [](const std::shared_ptr<Node>& node, bool owns_node, const std::string& backend, bool on_gpu,
          const std::string& name, const std::vector<int64_t>& ranks, int rank,
-         const c10::intrusive_ptr<c10d::Store>& store,
-         milliseconds timeout) -> c10::intrusive_ptr<c10d::ProcessGroup> {
+         const c10::intrusive_ptr<c10d::Store>& store, milliseconds timeout,
+         const mooncake_options& options,
+         const std::optional<at::Tensor>& mask) -> c10::intrusive_ptr<c10d::ProcessGroup> {
+        if (mask) CheckDense(*mask);
         GroupSettings settings{backend,
                                on_gpu,
                                rank,
                                static_cast<int>(ranks.size()),
                                timeout,
-                               Group::Open(*node, name, ranks, *store, timeout),
+                               Group::Open(*node, name, ranks, timeout, options),
                                owns_node ? node : nullptr};
+        if (mask) settings.group->Mask([&] { return *mask; });
         return c10::make_intrusive<ProcessGroup>(store,
                                                  c10::make_intrusive<Backend>(std::move(settings)));
       },
       py::kw_only(), py::arg("node"), py::arg("owns_node"), py::arg("backend"), py::arg("on_gpu"),
-      py::arg("name"), py::arg("ranks"), py::arg("rank"), py::arg("store"), py::arg("timeout"));
+      py::arg("name"), py::arg("ranks"), py::arg("rank"), py::arg("store"), py::arg("timeout"),
+      py::arg("options"), py::arg("mask"));
 }
 
 }  // namespace mooncake

@@ -5,7 +5,10 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "mooncake.h"
+#include <chrono>
+#include <thread>
+
+#include "runtime.h"
 
 namespace mooncake {
 
@@ -85,6 +88,17 @@ inline std::optional<c10::Stream> CurrentStreamInUse() {
   const auto& hooks = at::detail::getCUDAHooks();
   if (!hooks.hasCUDA() || !hooks.hasPrimaryContext(hooks.getCurrentDevice())) return std::nullopt;
   return Cuda().getStream(Cuda().getDevice());
+}
+
+// Polls, since Ctrl-C could not end a wait inside CUDA.
+inline void Await(const std::optional<c10::Stream>& stream) {
+  using namespace std::chrono_literals;
+  const auto began = std::chrono::steady_clock::now();
+  while (stream && !stream->query()) {
+    const std::chrono::nanoseconds pause = (std::chrono::steady_clock::now() - began) / 8;
+    std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(pause, 25ms));
+    if (pause > 1ms && Interrupted()) Raise(nullptr);
+  }
 }
 
 }  // namespace mooncake

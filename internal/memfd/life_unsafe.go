@@ -59,10 +59,12 @@ func (l *Life) Ended() bool { return l.owner.Load()&ownerDied != 0 }
 // Vigil returns a function that sleeps until the life ends, for at most limit. That function does not
 // touch the memory, which may be unmapped meanwhile. A death wakes one sleeper only.
 func (l *Life) Vigil() (sleep func(limit time.Duration)) {
-	value := l.owner.Or(hasWaiters) | hasWaiters
+	// Taking a field's address reads the memory, to check for nil.
+	owner := &l.owner
+	value := owner.Or(hasWaiters) | hasWaiters
 	return func(limit time.Duration) {
 		if value&ownerDied == 0 {
-			Sleep(&l.owner, value, limit)
+			Sleep(owner, value, limit)
 		}
 	}
 }

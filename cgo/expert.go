@@ -26,12 +26,17 @@ func mooncake_expert_routes_length(shape C.mooncake_expert_shape, ranks C.int64_
 }
 
 //export mooncake_expert_open
-func mooncake_expert_open(group C.mooncake_handle, bytes C.int64_t, buffer *C.mooncake_handle) C.mooncake_status {
-	b, err := ep.NewBuffer(caller, objectOf[pg.Group](group), ep.Config{Bytes: int(bytes)})
+func mooncake_expert_open(group C.mooncake_handle, bytes C.int64_t, silent C.bool, buffer *C.mooncake_handle) C.mooncake_status {
+	b, err := ep.NewBuffer(caller, objectOf[pg.Group](group), ep.Config{Bytes: int(bytes), Silent: bool(silent)})
 	if err == nil {
 		*buffer = newHandle(b)
 	}
 	return statusOf(err)
+}
+
+//export mooncake_expert_update_members
+func mooncake_expert_update_members(buffer C.mooncake_handle, device C.int32_t) C.mooncake_status {
+	return statusOf(objectOf[ep.Buffer](buffer).UpdateMembers(caller, int(device)))
 }
 
 //export mooncake_expert_stop

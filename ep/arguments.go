@@ -12,9 +12,10 @@ type Options struct {
 	// Stream is where a GPU call is put. Host calls ignore it.
 	Stream gpu.Stream
 	// Active is empty, or has an int32 for each rank at least. A rank at 0 is neither sent to nor
-	// waited for, and its experts drop out of the sums. On a GPU it is read when the kernels run.
+	// waited for, and its experts drop out of the sums. A call sets a lost rank to 0, and then returns no
+	// LostError. On a GPU it is read and written when the kernels run.
 	Active tensor.View
-	// Timeout, if positive, shortens the group's timeout for each wait of this call.
+	// Timeout, if positive, evicts from the job a rank that keeps this call waiting for longer.
 	Timeout time.Duration
 }
 

@@ -21,13 +21,19 @@ type Config struct {
 	// Bytes is the GPU memory to set aside for calls: see SizeHint. It may be 0. The first GPU call
 	// raises it to what that call needs, and later calls that need more are refused.
 	Bytes int
+	// Silent keeps calls that have no mask from returning a LostError.
+	Silent bool
 }
 
 // Buffer is one rank's memory and links for dispatches and combines. It is safe for concurrent use,
 // though calls from several goroutines run in an order that the ranks are unlikely to agree on.
 type Buffer struct {
-	team    *node.Team
-	closing sync.Once
+	team, group *node.Team
+	// founders is what the group was like when the buffer was made.
+	founders *node.Seating
+	size     int
+	referee  *referee
+	closing  sync.Once
 
 	// mu is held during a host call, and while a GPU call is enqueued.
 	mu   sync.Mutex
@@ -47,18 +53,19 @@ type plane interface {
 	combineArea(ctx context.Context, device int, shape Shape, area int) (tensor.View, error)
 }
 
-// NewBuffer returns once every rank of the group has called it. The buffer starts with the group's
-// timeout, fails on its own, and may outlive the group, whose Abort still reaches it. It takes
-// memory only as calls need it.
+// NewBuffer returns once every active rank of the group has called it, or on a joiner at once. The buffer
+// keeps the group's present size and timeout, fails on its own, and may outlive the group, whose Abort
+// still reaches it. It takes memory only as calls need it.
 func NewBuffer(ctx context.Context, group *pg.Group, config Config) (*Buffer, error) {
+	founders := group.Team().Seating()
 	// Ranks meet before the size is checked, so that one rank's wrong size strands no other.
-	team, err := group.Team().Fork(ctx, fmt.Sprintf("an expert buffer of %d bytes", config.Bytes))
+	team, err := group.Team().Fork(ctx, fmt.Sprintf("an expert buffer of %d bytes for %d ranks", config.Bytes, founders.Size))
 	if config.Bytes < 0 || config.Bytes > MaxBytes {
 		err = fault.Argument("a buffer has 0 to %d bytes, not %d", MaxBytes, config.Bytes)
 	}
-	b := &Buffer{team: team}
+	b := &Buffer{team: team, group: group.Team(), founders: founders, size: founders.Size}
 	if err == nil {
-		b.host, err = openHost(ctx, team, config.Bytes)
+		b.host, err = openHost(ctx, team, b.size, config)
 	}
 	if err != nil {
 		if team != nil {
@@ -66,15 +73,17 @@ func NewBuffer(ctx context.Context, group *pg.Group, config Config) (*Buffer, er
 		}
 		return nil, err
 	}
-	b.gpu = &gpuPlane{team: team, host: b.host, bytes: config.Bytes}
+	b.referee = newReferee(team)
+	b.host.referee = b.referee
+	b.gpu = &gpuPlane{flights: newFlights(), team: team, host: b.host, bytes: config.Bytes}
 	return b, nil
 }
 
 // Rank returns this process's rank.
 func (b *Buffer) Rank() int { return b.team.Rank() }
 
-// Size returns the number of ranks.
-func (b *Buffer) Size() int { return b.team.Seating().Size }
+// Size returns R, the number of ranks that the buffer was made with, whether they are active or not.
+func (b *Buffer) Size() int { return b.size }
 
 // Dispatch sends each token to its experts, and receives the tokens for this rank's.
 //
@@ -144,7 +153,7 @@ func (b *Buffer) planeOf(device int) plane {
 func (b *Buffer) Err() error { return b.gpu.takeError() }
 
 // Abort ends every call that is running, also from another goroutine, and makes the buffer unusable.
-// Peers that wait for this rank get a LostError. The buffer must still be closed.
+// Its peers lose this rank. The buffer must still be closed.
 func (b *Buffer) Abort() { _ = b.team.Abandon(pg.ErrAborted) }
 
 // Stop is Shutdown without the freeing, for a process that is about to exit while other threads may
@@ -169,6 +178,7 @@ func (b *Buffer) Shutdown(ctx context.Context) (err error) {
 		defer b.mu.Unlock()
 		err = cmp.Or(err, b.gpu.close())
 		b.host.window.Close()
+		b.referee.unwatch()
 		b.team.Close()
 	})
 	return err

@@ -8,7 +8,11 @@
 // All ranks make the same calls in the same order. A call's tensors are all on the host, where it
 // blocks, or all on one GPU, where it is put on a stream and can be captured in a graph.
 //
-// Errors have the types of package pg. After an ArgumentError or a MismatchError the buffer stays
-// usable. After any other it does not, but its group does. An error that a kernel finds is returned
-// once, by Buffer.Err or by a later call, which is still enqueued.
+// Calls go on without a rank that is lost, and its experts drop out of the sums. All survivors lose it
+// in the same combine, which sets it to 0 in Options.Active, or without a mask returns a LostError
+// beside valid results. Buffer.UpdateMembers brings in its replacement.
+//
+// Errors have the types of package pg. After an ArgumentError, a MismatchError or a LostError the buffer
+// stays usable, and UpdateMembers mends an InactiveError. After any other only its group is usable.
+// An error that a kernel finds is returned once, by Buffer.Err or by a later call, which is still enqueued.
 package ep

@@ -129,23 +129,6 @@ func TestWrongCombine(t *testing.T) {
 	})
 }
 
-func TestLateRankTimesOutAndLeavesTheGroupUsable(t *testing.T) {
-	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
-		onRanks(t, ranktest.Goroutines, 3, device, func(r *rank) {
-			l := fixedLayer(1, 3, small, 6, 4, true)
-			r.roundTrip(l)
-			d, _ := r.place(l)
-			d.Timeout = 300 * time.Millisecond
-			r.Meet("ready")
-			if r.number != 1 {
-				late := requireError[*pg.TimeoutError](r, r.outcome(r.buffer.Dispatch(r.Ctx, d)), "rank 1")
-				require.Equal(r.T, d.Timeout, late.After)
-			}
-			require.NoError(r.T, pg.Barrier(r.Ctx, r.Rank.World))
-		})
-	})
-}
-
 func TestAbortOfAFailedGroupEndsAWaitInItsBuffer(t *testing.T) {
 	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
 		onRanks(t, ranktest.Goroutines, 2, device, func(r *rank) {
@@ -175,21 +158,6 @@ func TestShutdownEndsAGPUCallWithItsContext(t *testing.T) {
 			require.ErrorIs(r.T, r.buffer.Shutdown(ctx), context.DeadlineExceeded)
 		}
 		r.Meet("shut down")
-	})
-}
-
-func TestKilledPeerIsAnError(t *testing.T) {
-	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
-		onRanks(t, ranktest.Processes, 3, device, func(r *rank) {
-			d, c := r.place(fixedLayer(1, 3, small, 6, 4, true))
-			require.NoError(r.T, r.outcome(r.buffer.Dispatch(r.Ctx, d)))
-			if r.number == 0 {
-				r.Die()
-			}
-			lost := requireError[*pg.LostError](r, r.outcome(r.buffer.Combine(r.Ctx, c)), "lost rank 0")
-			require.Equal(r.T, []int{0}, lost.Ranks)
-			_ = requireError[*pg.LostError](r, r.buffer.Dispatch(r.Ctx, d), "lost rank 0")
-		})
 	})
 }
 

@@ -50,6 +50,8 @@ type flight struct {
 	crowded bool
 }
 
+func newFlights() flights { return flights{early: map[uint64]error{}} }
+
 func (f *flights) state() *flights { return f }
 
 func (f *flights) slotOf(number uint64) *flight { return &f.slots[number%layout.ExpertSlots] }
@@ -65,9 +67,6 @@ func nextSlot(ctx context.Context, p plane) (slot *flight, tooMany error) {
 		tooMany = fault.Argument("at most %d calls can be in flight: first receive the call before the last "+
 			"(call its hook, or Finish)", layout.ExpertSlots)
 		f.slotOf(f.sent).crowded = true
-	}
-	if f.early == nil {
-		f.early = map[uint64]error{}
 	}
 	f.early[slot.unreceived] = p.run(ctx, &slot.call, slot.unreceived, halves{receives: true})
 	*slot = flight{}

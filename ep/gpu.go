@@ -3,6 +3,7 @@ package ep
 import (
 	"context"
 	"errors"
+	"fmt"
 	"reflect"
 	"sync/atomic"
 
@@ -10,6 +11,7 @@ import (
 	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/roster"
 	"github.com/mooncake-go/mooncake/internal/task"
 	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
 	"github.com/mooncake-go/mooncake/kernels"
@@ -31,6 +33,7 @@ type gpuPlane struct {
 	plane atomic.Pointer[nvlink.Plane]
 
 	dispatch, combine cuda.Kernel
+	clerk             *clerk
 	blocks            int
 	areas             []*combineWindow
 }
@@ -45,8 +48,12 @@ func (g *gpuPlane) admit(ctx context.Context, c *call) error {
 		if g.bytes == 0 {
 			wanted = max(wanted, unsizedBytes)
 		}
-		if err := g.open(ctx, c.device, wanted); err != nil {
-			return g.team.Abandon(err)
+		err := g.open(c.device, func() (int, error) { return g.agreeOnBytes(ctx, wanted) })
+		if err == nil {
+			err = g.enter(ctx)
+		}
+		if err != nil {
+			return g.team.GiveUp(err)
 		}
 	}
 	switch {
@@ -68,7 +75,8 @@ func (g *gpuPlane) checkDevice(device int) error {
 	return nil
 }
 
-func (g *gpuPlane) open(ctx context.Context, ordinal, wanted int) error {
+// open asks for the size only once the kernels are loaded, which may wait for those of other ranks.
+func (g *gpuPlane) open(ordinal int, size func() (int, error)) error {
 	device, err := cuda.Open(max(ordinal, 0))
 	if err != nil {
 		return err
@@ -82,18 +90,20 @@ func (g *gpuPlane) open(ctx context.Context, ordinal, wanted int) error {
 		return err
 	}
 	g.dispatch, g.combine = dispatch[0], combine[0]
-	if g.bytes, err = g.host.agreeOnBytes(ctx, wanted); err != nil {
+	bytes, err := size()
+	if err != nil {
 		return err
 	}
-	plane, err := nvlink.OpenPlane(g.team, device, "experts on the GPU", gpuHeadBytes+layout.ExpertSlots*g.slotBytes())
+	g.bytes = bytes
+	plane, err := nvlink.OpenPlane(g.team, device, fmt.Sprint("experts on the GPU ", bytes), gpuHeadBytes+layout.ExpertSlots*g.slotBytes())
 	if err != nil {
 		return err
 	}
 	g.plane.Store(plane)
-	err = plane.Install(ctx, g.team.View(0).Seats...)
-	// Two blocks fit on a multiprocessor, so this leaves half of a shared GPU for other work.
-	g.blocks = plane.Share()
-	return err
+	g.clerk = &clerk{referee: g.host.referee, window: plane.Window}
+	g.clerk.view.Store(g.view())
+	plane.Serve(g.clerk)
+	return nil
 }
 
 func (g *gpuPlane) side() cuda.Stream { return g.plane.Load().Side }
@@ -119,6 +129,11 @@ func (g *gpuPlane) takeError() error {
 		return unknownExpert(subject, int64(words[2]), int(words[3]))
 	case layout.ReportOtherExpert:
 		return otherExpert(subject, int64(words[2]), int64(words[3]))
+	case layout.ReportLoss:
+		if lost := g.host.referee.takeLoss(roster.GPU); lost != nil && !g.host.silent {
+			return lost
+		}
+		return g.takeError()
 	case layout.ReportOverwritten:
 		return fault.Argument("a call was overwritten before it was received: at most %d calls can be in flight, "+
 			"and those in replayed graphs count", layout.ExpertSlots)
@@ -136,12 +151,10 @@ func (g *gpuPlane) drain(ctx context.Context) error {
 }
 
 // close follows the team's end, which has stopped every kernel's wait.
-func (g *gpuPlane) close() error {
-	plane := g.plane.Swap(nil)
-	if plane == nil {
-		return nil
+func (g *gpuPlane) close() (err error) {
+	if plane := g.plane.Swap(nil); plane != nil {
+		err = plane.Close()
 	}
-	err := plane.Close()
 	for _, area := range g.areas {
 		err = errors.Join(err, area.window.Close())
 	}

@@ -19,11 +19,14 @@ func pointer[T any](view tensor.View) layout.Ptr[T] {
 
 func (g *gpuPlane) run(ctx context.Context, c *call, number uint64, h halves) error {
 	if h.sends {
-		g.host.window.Signal(g.team.View(0).Others, enqueuedAt, number)
+		g.host.window.Signal(g.view().Others, enqueuedAt, number)
+	}
+	if c.Timeout > 0 && !g.clerk.limited.Swap(true) {
+		nvlink.Hurry()
 	}
 	if h.sends && c.zeroCopy() {
-		if err := g.mapPeers(ctx, g.windowFor(c.shape()), number); err != nil {
-			return g.team.Abandon(err)
+		if err := g.mapPeers(ctx, g.windowOf(c.shape().areaBytes()), number); err != nil {
+			return g.team.GiveUp(err)
 		}
 	}
 	stream := cuda.Stream{Device: g.side().Device, Handle: c.Stream.Handle}
@@ -54,7 +57,7 @@ func (g *gpuPlane) arguments(c *call, number uint64, h halves) layout.ExpertArgs
 		Receipt: layout.Ptr[layout.Receipt](routes), Routes: layout.Ptr[layout.Route](routes + uint64(receiptBytes)),
 		Returns:   layout.Ptr[layout.Return](routes + uint64(s.returnsAt())),
 		Signature: c.signature(), Shape: s.signature(), SlotBytes: uint64(g.slotBytes()), LimitNanos: uint64(max(c.Timeout, 0)),
-		Rank: int32(g.team.Rank()), Size: int32(g.team.Seating().Size), Tokens: int32(c.tokens), TopK: int32(c.topK),
+		Rank: int32(g.team.Rank()), Size: int32(g.host.size), Tokens: int32(c.tokens), TopK: int32(c.topK),
 		Hidden: int32(s.Hidden), Experts: int32(s.Experts), MaxTokens: int32(s.MaxTokens),
 		Ticket: number, Sends: h.sends, Receives: h.receives,
 	}
@@ -72,8 +75,8 @@ func dispatchArguments(c *call, shared layout.ExpertArgs) *layout.DispatchArgs {
 func (g *gpuPlane) combineArguments(c *call, shared layout.ExpertArgs) *layout.CombineArgs {
 	args := &layout.CombineArgs{Call: shared, X: pointer[byte](c.x), Out: pointer[byte](c.sum), Weights: pointer[float32](c.weights)}
 	if c.zeroCopy() {
-		w := g.windowFor(c.shape())
-		args.Mapped, args.RowsAt = w.window.Link(), uint64(c.area*w.areaBytes)
+		w := g.windowOf(c.shape().areaBytes())
+		args.Call.Mapped, args.RowsAt = w.window.Link(), uint64(c.area*w.areaBytes)
 		args.X = layout.Ptr[byte](w.window.Local() + args.RowsAt)
 	}
 	return args
@@ -85,7 +88,7 @@ func (g *gpuPlane) fork(ctx context.Context, c *call, number uint64) (*nvlink.La
 	c.Stream.Handle = g.side().Handle
 	launch, err := nvlink.Fork(from, g.side(), func() error { return g.run(ctx, c, number, halves{sends: true, receives: true}) })
 	if err != nil {
-		return nil, g.team.Abandon(err)
+		return nil, g.team.GiveUp(err)
 	}
 	return launch, nil
 }

@@ -4,28 +4,13 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"sync/atomic"
 
 	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
-	"github.com/mooncake-go/mooncake/internal/memfd"
 	"github.com/mooncake-go/mooncake/internal/roster"
 	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
 	"github.com/mooncake-go/mooncake/tensor"
 )
-
-// board is where a rank says, in its host window, what GPU memory it has or wants.
-type board struct {
-	Wanted atomic.Uint64
-	// Enqueued counts the GPU calls that the rank has begun to enqueue.
-	Enqueued atomic.Uint64
-	// areaBytes names the rank's zero-copy windows.
-	areaBytes [layout.MaxCombineWindows]atomic.Int64
-}
-
-var wantedAt, enqueuedAt = boardAt + offsetOf[board]("Wanted"), boardAt + offsetOf[board]("Enqueued")
-
-func (h *hostPlane) board(rank int) *board { return memfd.At[board](h.window.Of(rank), boardAt) }
 
 func (b *board) has(areaBytes int) bool {
 	for i := range b.areaBytes {
@@ -36,17 +21,28 @@ func (b *board) has(areaBytes int) bool {
 	return false
 }
 
+// bytesKey is what the members agree on the size of their GPU buffers under.
+const bytesKey = "bytes"
+
+// awaitBoards waits on the host until a word of each peer's board has reached a value, or the peer is gone.
+func (g *gpuPlane) awaitBoards(ctx context.Context, offset int, value uint64) error {
+	s := stall{plane: roster.GPU, view: g.view(), missing: slices.Clone(g.view().Others)}
+	_, err := g.host.await(ctx, wait{stall: s, offset: offset, value: value})
+	return err
+}
+
 // agreeOnBytes returns the most that any rank wants, so that windows match even if calls do not.
-func (h *hostPlane) agreeOnBytes(ctx context.Context, wanted int) (int, error) {
-	others := h.team.View(0).Others
-	h.window.Signal(others, wantedAt, uint64(wanted))
-	if err := h.window.Await(ctx, others, wantedAt, 1, h.team.Timeout); err != nil {
+func (g *gpuPlane) agreeOnBytes(ctx context.Context, wanted int) (int, error) {
+	others := g.view().Others
+	g.host.window.Signal(others, wantedAt, uint64(wanted))
+	if err := g.awaitBoards(ctx, wantedAt, 1); err != nil {
 		return 0, err
 	}
 	for _, other := range others {
-		wanted = max(wanted, int(h.board(other).Wanted.Load()))
+		wanted = max(wanted, int(g.host.board(other).Wanted.Load()))
 	}
-	return wanted, nil
+	// Only some may have heard from a rank that is gone.
+	return g.team.Agree(ctx, bytesKey, wanted)
 }
 
 // combineWindow holds the two zero-copy areas of one size. It is kept until the buffer closes,
@@ -59,11 +55,27 @@ type combineWindow struct {
 
 func (s Shape) areaBytes() int { return aligned(2 * s.Rows() * s.Hidden) }
 
-func (g *gpuPlane) windowFor(shape Shape) *combineWindow {
-	if i := slices.IndexFunc(g.areas, func(w *combineWindow) bool { return w.areaBytes == shape.areaBytes() }); i >= 0 {
+func (g *gpuPlane) windowOf(areaBytes int) *combineWindow {
+	if i := slices.IndexFunc(g.areas, func(w *combineWindow) bool { return w.areaBytes == areaBytes }); i >= 0 {
 		return g.areas[i]
 	}
 	return nil
+}
+
+func (g *gpuPlane) openArea(areaBytes int) (*combineWindow, error) {
+	if w := g.windowOf(areaBytes); w != nil {
+		return w, nil
+	}
+	if len(g.areas) == layout.MaxCombineWindows {
+		return nil, fault.Argument("a buffer has zero-copy memory for at most %d shapes", layout.MaxCombineWindows)
+	}
+	window, err := nvlink.Open(g.team, g.side().Device, fmt.Sprint("combine ", areaBytes), combineAreas*areaBytes)
+	if err != nil {
+		return nil, err
+	}
+	g.host.board(g.team.Rank()).areaBytes[len(g.areas)].Store(int64(areaBytes))
+	g.areas = append(g.areas, &combineWindow{window: window, areaBytes: areaBytes})
+	return g.areas[len(g.areas)-1], nil
 }
 
 func (g *gpuPlane) combineArea(_ context.Context, device int, shape Shape, area int) (tensor.View, error) {
@@ -73,18 +85,9 @@ func (g *gpuPlane) combineArea(_ context.Context, device int, shape Shape, area 
 	if err := g.checkDevice(device); err != nil {
 		return tensor.View{}, err
 	}
-	w := g.windowFor(shape)
-	if w == nil {
-		if len(g.areas) == layout.MaxCombineWindows {
-			return tensor.View{}, fault.Argument("a buffer has zero-copy memory for at most %d shapes", layout.MaxCombineWindows)
-		}
-		w = &combineWindow{areaBytes: shape.areaBytes()}
-		var err error
-		if w.window, err = nvlink.Open(g.team, g.side().Device, fmt.Sprint("combine ", w.areaBytes), combineAreas*w.areaBytes); err != nil {
-			return tensor.View{}, err
-		}
-		g.host.board(g.team.Rank()).areaBytes[len(g.areas)].Store(int64(w.areaBytes))
-		g.areas = append(g.areas, w)
+	w, err := g.openArea(shape.areaBytes())
+	if err != nil {
+		return tensor.View{}, err
 	}
 	return tensor.OnGPU(device, w.window.Local()+uint64(area*w.areaBytes), shape.Rows()*shape.Hidden, tensor.BFloat16), nil
 }
@@ -95,15 +98,13 @@ func (g *gpuPlane) mapPeers(ctx context.Context, w *combineWindow, number uint64
 	if w.mapped {
 		return nil
 	}
-	others := g.team.View(0).Others
-	if err := g.host.window.Await(ctx, others, enqueuedAt, number, g.team.Timeout); err != nil {
+	if err := g.awaitBoards(ctx, enqueuedAt, number); err != nil {
 		return err
 	}
-	ready := slices.DeleteFunc(slices.Clone(others), func(other int) bool { return !g.host.board(other).has(w.areaBytes) })
-	w.mapped = len(ready) == len(others)
-	var seats []roster.Seat
-	for _, rank := range ready {
-		seats = append(seats, g.team.Seating().Seats[rank])
-	}
-	return w.window.Install(ctx, seats...)
+	seats, seating := g.view().Seats, g.team.Seating()
+	ready := slices.DeleteFunc(slices.Clone(seats), func(seat roster.Seat) bool {
+		return !g.host.board(seat.Rank).has(w.areaBytes) && seating.Absent[seat.Rank] == nil && seating.Seats[seat.Rank] == seat
+	})
+	w.mapped = len(ready) == len(seats)
+	return w.window.Install(ctx, ready...)
 }

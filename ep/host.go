@@ -1,6 +1,7 @@
 package ep
 
 import (
+	"cmp"
 	"context"
 	"reflect"
 	"sync/atomic"
@@ -12,6 +13,7 @@ import (
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/memfd"
 	"github.com/mooncake-go/mooncake/internal/node"
+	"github.com/mooncake-go/mooncake/internal/roster"
 	"github.com/mooncake-go/mooncake/internal/transport/shm"
 	"github.com/mooncake-go/mooncake/tensor"
 )
@@ -54,9 +56,14 @@ var stampAt, heldAt, releasedAt = offsetOf[head]("Stamp"), offsetOf[head]("Held"
 type hostPlane struct {
 	flights
 	team      *node.Team
+	referee   *referee
 	window    *shm.Window
+	size      int
+	silent    bool
 	areaBytes int
-	timeout   func() time.Duration
+	era       era
+	// fates holds a layout.Fate constant for each rank.
+	fates []uint32
 
 	// These describe the call that is running.
 	slot   int
@@ -65,22 +72,23 @@ type hostPlane struct {
 	others []int
 
 	// These are kept so that calls allocate nothing.
+	missing []int
 	rows    [layout.MaxTopK][]tensor.BF16
 	weights [layout.MaxTopK]float32
 	firsts  [layout.MaxExperts]int32
 }
 
-func openHost(ctx context.Context, team *node.Team, bytes int) (_ *hostPlane, err error) {
-	h := &hostPlane{team: team, areaBytes: max(leastAreaBytes, aligned(bytes)), others: make([]int, 0, team.Seating().Size)}
-	h.timeout = func() time.Duration {
-		if h.limit > 0 {
-			return min(h.limit, team.Timeout())
-		}
-		return team.Timeout()
+func openHost(ctx context.Context, team *node.Team, size int, config Config) (_ *hostPlane, err error) {
+	h := &hostPlane{
+		flights: newFlights(), team: team, size: size, silent: config.Silent, areaBytes: max(leastAreaBytes, aligned(config.Bytes)),
+		others: make([]int, 0, size), missing: make([]int, 0, size),
 	}
-	h.window, err = shm.Open(team, "experts", h.areaAt(layout.ExpertSlots+combineAreas))
-	if err == nil {
-		err = h.window.Reach(ctx, team.View(0).Seats...)
+	if h.window, err = shm.Open(team, "experts", h.areaAt(layout.ExpertSlots+combineAreas)); err != nil {
+		return nil, err
+	}
+	h.begin(firstEra(team))
+	if err = h.reach(ctx, h.era); err != nil {
+		h.window.Close()
 	}
 	return h, err
 }
@@ -133,52 +141,51 @@ func (h *hostPlane) run(ctx context.Context, c *call, number uint64, halves halv
 		h.findOthers(h.head(h.team.Rank()).includes)
 	}
 	var outcome error
-	if c.kind != refusing {
-		if err := h.await(ctx, stampAt, h.stamp); err != nil {
-			return err
+	switch c.kind {
+	case dispatching:
+		outcome = h.receiveDispatch(ctx, c)
+	case combining:
+		outcome = h.receiveCombine(ctx, c, halves)
+	default:
+		h.signal(releasedAt, h.stamp)
+	}
+	return cmp.Or(h.team.Confirm(), outcome)
+}
+
+// takesPart reports whether the running call includes a rank, and has not given it up.
+func (h *hostPlane) takesPart(rank int) bool {
+	return h.head(h.team.Rank()).includes(rank) && h.fates[rank] == layout.FatePresent
+}
+
+// writeMask takes the ranks with that fate, or a worse one, out of the caller's mask.
+func (h *hostPlane) writeMask(c *call, fate uint32) {
+	if mask := tensor.Elements[int32](c.Active.Bytes()); len(mask) > 0 {
+		for rank := range h.size {
+			if h.fates[rank] >= fate {
+				mask[rank] = 0
+			}
 		}
-		outcome = h.agree(c)
 	}
-	h.signal(heldAt)
-	switch {
-	case outcome != nil && c.kind == dispatching:
-		receiveNothing(c)
-	case c.kind == dispatching:
-		h.receiveDispatch(c, number)
-	case c.kind == combining && outcome == nil:
-		h.receiveCombine(c, halves)
-	}
-	h.signal(releasedAt)
-	switch {
-	case outcome != nil || c.kind != combining:
-		return outcome
-	case c.zeroCopy():
-		// The caller may overwrite its rows as soon as the call returns.
-		return h.await(ctx, releasedAt, h.stamp)
-	case len(h.others) > 1:
-		// Two members need no holds: if one is lost, the other has nobody to disagree with.
-		return h.await(ctx, heldAt, h.stamp)
-	}
-	return nil
 }
 
 func (h *hostPlane) send(ctx context.Context, c *call, halves halves) error {
 	rank, mask := h.team.Rank(), tensor.Elements[int32](c.Active.Bytes())
 	own := h.head(rank)
 	active := func(member int) bool { return len(mask) == 0 || (mask[member] != 0 && mask[rank] != 0) }
-	if c.kind == refusing && h.sent > 1 {
+	if c.kind == refusing && h.stamp > h.era.base+1 {
 		// A refusal has no mask that it can trust, and so keeps that of the call before it.
 		active = memfd.At[head](h.window.Of(rank), (h.slot^1)*headBytes).includes
 	}
 	// Those who took part in the slot's last call may still be reading it, active now or not.
-	h.findOthers(own.includes)
-	if err := h.await(ctx, releasedAt, h.stamp-layout.ExpertSlots); err != nil {
-		return err
+	if h.findOthers(own.includes); h.stamp > h.era.base+layout.ExpertSlots {
+		if _, err := h.await(ctx, h.waitFor(releasedAt, h.stamp-layout.ExpertSlots)); err != nil {
+			return err
+		}
 	}
 	h.findOthers(active)
 	clear(own.active[:])
-	for _, member := range h.team.View(0).Members {
-		if active(member) {
+	for _, member := range h.era.views[roster.Host].Members {
+		if active(member) && h.fates[member] == layout.FatePresent {
 			own.active[member/64] |= 1 << (member % 64)
 		}
 	}
@@ -191,29 +198,21 @@ func (h *hostPlane) send(ctx context.Context, c *call, halves halves) error {
 	default:
 		own.reason[copy(own.reason[:len(own.reason)-1], c.reason.Error())] = 0
 	}
-	h.signal(stampAt)
+	h.signal(stampAt, h.stamp)
 	return nil
 }
 
 func (h *hostPlane) findOthers(active func(rank int) bool) {
 	h.others = h.others[:0]
-	for _, other := range h.team.View(0).Others {
-		if active(other) {
+	for _, other := range h.era.views[roster.Host].Others {
+		if active(other) && h.fates[other] == layout.FatePresent {
 			h.others = append(h.others, other)
 		}
 	}
 }
 
-func (h *hostPlane) signal(flagAt int) {
-	h.window.Signal(h.team.View(0).Others, h.slot*headBytes+flagAt, h.stamp)
-}
-
-// await waits for the active peers. A rank that gives up is out of step for good, and leaves the team.
-func (h *hostPlane) await(ctx context.Context, flagAt int, stamp uint64) error {
-	if err := h.window.Await(ctx, h.others, h.slot*headBytes+flagAt, stamp, h.timeout); err != nil {
-		return h.team.Abandon(err)
-	}
-	return nil
+func (h *hostPlane) signal(flagAt int, value uint64) {
+	h.window.Signal(h.era.views[roster.Host].Others, h.slot*headBytes+flagAt, value)
 }
 
 func (h *hostPlane) agree(c *call) error {

@@ -1,8 +1,11 @@
 package ep
 
 import (
+	"context"
+
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/reduce"
+	"github.com/mooncake-go/mooncake/internal/roster"
 	"github.com/mooncake-go/mooncake/internal/transport/shm"
 	"github.com/mooncake-go/mooncake/tensor"
 )
@@ -22,7 +25,7 @@ func (h *hostPlane) admitCombine(c *call) error {
 	var staged int
 	for _, rows := range tensor.Elements[int64](handle.Ranges.Bytes()) {
 		first, count := unpack(rows)
-		if first+count > h.team.Seating().Size*s.MaxTokens {
+		if first+count > h.size*s.MaxTokens {
 			return otherHandle(c.tokens, c.topK)
 		}
 		staged += count
@@ -36,7 +39,7 @@ func (c *call) readsOwnRowsInPlace(h halves) bool { return !c.zeroCopy() && h.se
 // sendCombine fills the table with the first row of each expert and owner, and stages the rows that
 // cannot be read in place.
 func (h *hostPlane) sendCombine(c *call, halves halves) {
-	rank, size, s := h.team.Rank(), h.team.Seating().Size, c.shape()
+	rank, size, s := h.team.Rank(), h.size, c.shape()
 	own, table, rowBytes := h.head(rank), h.table(rank), 2*s.Hidden
 	own.detail, own.rowsAt = c.received.Handle.receipt().Call, h.areaAt(h.slot)+layout.TableBytes
 	if c.zeroCopy() {
@@ -56,9 +59,63 @@ func (h *hostPlane) sendCombine(c *call, halves halves) {
 	}
 }
 
-func (h *hostPlane) receiveCombine(c *call, halves halves) {
-	rank, size, s := h.team.Rank(), h.team.Seating().Size, c.shape()
-	own, local, routes := h.head(rank), s.Experts/size, c.received.Handle.Routes.Bytes()[receiptBytes:]
+func (h *hostPlane) receiveCombine(ctx context.Context, c *call, halves halves) error {
+	if _, err := h.await(ctx, h.waitFor(stampAt, h.stamp)); err != nil {
+		return err
+	}
+	var outcome error
+	redone := false
+	for attempt := h.stamp; attempt != 0; {
+		redone = attempt != h.stamp
+		closing := h.closing(attempt)
+		if !closing.lacks {
+			h.signal(heldAt, attempt)
+			if outcome = h.agree(c); outcome == nil {
+				h.sumRows(c, halves)
+			}
+		}
+		var err error
+		if attempt, err = h.await(ctx, closing); err != nil {
+			return err
+		}
+	}
+	h.signal(releasedAt, h.stamp)
+	h.writeMask(c, layout.FateLost)
+	if outcome == nil && c.zeroCopy() {
+		// The caller may overwrite its rows as soon as the call returns.
+		_, outcome = h.await(ctx, h.waitFor(releasedAt, h.stamp))
+	}
+	if redone {
+		if lost := h.referee.takeLoss(roster.Host); outcome == nil && c.Active.Len() == 0 && !h.silent {
+			return lost
+		}
+	}
+	return outcome
+}
+
+// closing returns the wait for the peers' holds, or for a redo if this rank has given up a member.
+func (h *hostPlane) closing(attempt uint64) wait {
+	w := h.waitFor(heldAt, 0)
+	w.attempt = attempt
+	for rank, fate := range h.fates {
+		if fate != layout.FateGone || !h.takesPart(h.team.Rank()) {
+			continue
+		}
+		if !w.lacks {
+			w.lacks, w.missing = true, w.missing[:0]
+		}
+		w.missing = append(w.missing, rank)
+	}
+	if !w.lacks && len(w.missing) == 1 {
+		// Two members need no holds: if one is lost, the other has nobody to disagree with.
+		w.missing = nil
+	}
+	return w
+}
+
+func (h *hostPlane) sumRows(c *call, halves halves) {
+	rank, size, s := h.team.Rank(), h.size, c.shape()
+	local, routes := s.Experts/size, c.received.Handle.Routes.Bytes()[receiptBytes:]
 	ids, weights := tensor.Elements[int64](c.ids.Bytes()), tensor.Elements[float32](c.weights.Bytes())
 	sums := tensor.Elements[tensor.BF16](c.sum.Bytes())
 	for token := range c.tokens {
@@ -66,7 +123,7 @@ func (h *hostPlane) receiveCombine(c *call, halves halves) {
 		for choice := token * c.topK; choice < (token+1)*c.topK; choice++ {
 			route := routeAt(routes, choice)
 			holder := int(route.Expert) / local
-			if ids[choice] < 0 || route.Position < 0 || !own.includes(holder) {
+			if ids[choice] < 0 || route.Position < 0 || !h.takesPart(holder) {
 				continue
 			}
 			rows := h.window.Of(holder)[h.head(holder).rowsAt:]
@@ -74,6 +131,10 @@ func (h *hostPlane) receiveCombine(c *call, halves halves) {
 				rows = c.x.Bytes()
 			}
 			row := int(h.table(holder)[int(route.Expert)%local*size+rank] + route.Position)
+			if row < 0 || (row+1)*2*s.Hidden > len(rows) {
+				// The holder has reused its slot, since this rank was evicted.
+				continue
+			}
 			h.rows[terms], h.weights[terms] = tensor.Elements[tensor.BF16](rows)[row*s.Hidden:][:s.Hidden], weights[choice]
 			terms++
 		}

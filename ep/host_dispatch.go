@@ -2,6 +2,7 @@ package ep
 
 import (
 	"cmp"
+	"context"
 	"slices"
 
 	"github.com/mooncake-go/mooncake/internal/layout"
@@ -44,7 +45,7 @@ func (h *hostPlane) sendDispatch(c *call) {
 	own, slot, counts := h.head(rank), h.slotOf(rank), h.table(rank)[:s.Experts]
 	own.detail = uint64(c.tokens)<<32 | uint64(c.topK)
 	clear(counts)
-	routes, local := slot[layout.TableBytes:][:c.tokens*c.topK*routeBytes], s.Experts/h.team.Seating().Size
+	routes, local := slot[layout.TableBytes:][:c.tokens*c.topK*routeBytes], s.Experts/h.size
 	for token := range c.tokens {
 		ids := tensor.Elements[int64](c.ids.Bytes())[token*c.topK:][:c.topK]
 		for k, id := range ids {
@@ -67,42 +68,59 @@ func (h *hostPlane) sendDispatch(c *call) {
 		tensor.Elements[tensor.BF16](c.x.Bytes()))
 }
 
-func (h *hostPlane) receiveDispatch(c *call, number uint64) {
-	rank, size, s, out := h.team.Rank(), h.team.Seating().Size, c.shape(), &c.received
-	own, local := h.head(rank), s.Experts/size
+// receiveDispatch has no closing round: the next combine settles who is lost.
+func (h *hostPlane) receiveDispatch(ctx context.Context, c *call) error {
+	_, err := h.await(ctx, h.waitFor(stampAt, h.stamp))
+	if err == nil {
+		if err = h.agree(c); err == nil {
+			h.receiveRows(c)
+		}
+		h.signal(releasedAt, h.stamp)
+		h.writeMask(c, layout.FateGone)
+	}
+	if err = cmp.Or(h.team.Confirm(), err); err != nil {
+		receiveNothing(c)
+	}
+	return err
+}
+
+// receiveRows and expand trust nothing in a peer's slot, which is reused under a rank that was evicted.
+func (h *hostPlane) receiveRows(c *call) {
+	rank, size, s, out := h.team.Rank(), h.size, c.shape(), &c.received
+	local := s.Experts / size
 	counts, ranges := tensor.Elements[int32](out.Counts.Bytes()), tensor.Elements[int64](out.Handle.Ranges.Bytes())
 	clear(counts)
 	for source := range size {
 		for expert := range local {
 			var count int32
-			if own.includes(source) {
-				count = h.table(source)[rank*local+expert]
+			if h.takesPart(source) {
+				count = max(0, min(h.table(source)[rank*local+expert], int32(s.MaxTokens)))
 			}
 			h.firsts[expert] = counts[expert]
 			ranges[expert*size+source] = int64(counts[expert])<<32 | int64(count)
 			counts[expert] += count
 		}
-		if own.includes(source) {
+		if h.takesPart(source) {
 			h.expand(c, source)
 		}
 	}
-	*out.Handle.receipt() = layout.Receipt{Call: number, Shape: s.signature(), Tokens: int32(c.tokens), TopK: int32(c.topK)}
+	*out.Handle.receipt() = layout.Receipt{Call: h.stamp, Shape: s.signature(), Tokens: int32(c.tokens), TopK: int32(c.topK)}
 }
 
 // expand copies a source's tokens to the rows of each local expert that they picked.
 func (h *hostPlane) expand(c *call, source int) {
 	s, out := c.shape(), &c.received
-	local, capacity := s.Experts/h.team.Seating().Size, h.team.Seating().Size*s.MaxTokens
+	local, capacity := s.Experts/h.size, h.size*s.MaxTokens
 	slot, detail := h.slotOf(source), h.head(source).detail
-	tokens, topK := int(detail>>32), int(uint32(detail))
+	tokens, topK := min(int(detail>>32), s.MaxTokens), min(int(uint32(detail)), MaxTopK)
 	rowBytes, groups := s.Hidden*out.X.DType().Size(), s.scalesPerRow()
 	rows, scales := slot[s.rowsAt():], tensor.Elements[float32](slot[s.scalesAt():])
 	sources, outScales := tensor.Elements[int32](out.Handle.Sources.Bytes()), tensor.Elements[float32](out.Scales.Bytes())
 	for token := range tokens {
 		for k := range topK {
-			route := routeAt(slot[layout.TableBytes:], token*topK+k)
+			route := *routeAt(slot[layout.TableBytes:], token*topK+k)
 			expert := int(route.Expert) - h.team.Rank()*local
-			if expert < 0 || expert >= local || int(route.First) != k {
+			if expert < 0 || expert >= local || int(route.First) != k || uint32(route.Position) >= uint32(s.MaxTokens) {
 				continue
 			}
 			row := int(h.firsts[expert] + route.Position)

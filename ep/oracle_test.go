@@ -14,6 +14,8 @@ import (
 type layer struct {
 	ep.Shape
 	fp8 bool
+	// unchanging has the experts return their rows as they are.
+	unchanging bool
 	// active is nil for all ranks.
 	active  []int32
 	batches []batch
@@ -107,6 +109,9 @@ func quantized(row []tensor.BF16) (values []tensor.E4M3, scales []float32) {
 // result is what an expert makes of a token: its channels, turned by a distance that tells experts apart.
 func (l *layer) result(expert, source, token int) []tensor.BF16 {
 	row, turn := l.row(source, token), (expert+1)%l.Hidden
+	if l.unchanging {
+		return row
+	}
 	return slices.Concat(row[turn:], row[:turn])
 }
 

@@ -67,13 +67,29 @@ func (p Pending) Drop() {
 	}
 	p.buffer.mu.Lock()
 	defer p.buffer.mu.Unlock()
-	f := p.plane.state()
-	if slot := f.slotOf(p.number); slot.unreceived == p.number && p.buffer.team.Err() == nil {
+	p.buffer.drop(p.plane, p.number)
+}
+
+func (b *Buffer) drop(p plane, number uint64) {
+	f := p.state()
+	if slot := f.slotOf(number); slot.unreceived == number && b.team.Err() == nil {
 		// The second half of a refusal only releases the slot. If it fails, so has the buffer.
-		slot.call = call{Options: Options{Stream: slot.call.Stream}, device: p.device}
-		_ = p.plane.run(context.Background(), &slot.call, p.number, halves{receives: true})
+		slot.call = call{Options: Options{Stream: slot.call.Stream}, device: slot.call.device}
+		_ = p.run(context.Background(), &slot.call, number, halves{receives: true})
 	}
-	f.forget(p.number)
+	f.forget(number)
+}
+
+func (b *Buffer) dropFlights() {
+	for _, p := range []plane{b.host, b.gpu} {
+		f := p.state()
+		for i := range f.slots {
+			if number := f.slots[i].unreceived; number != 0 {
+				b.drop(p, number)
+				f.early[number] = fault.Argument("the buffer's members were updated before the call was received")
+			}
+		}
+	}
 }
 
 func (f *flights) forget(number uint64) {

@@ -25,6 +25,17 @@ const (
 	ReportOtherExpert
 	ReportOtherHandle
 	ReportOverwritten
+	ReportLoss
+)
+
+// What a rank's calls know of a peer. It only gets worse, until the members are updated.
+const (
+	FatePresent = iota
+	// FateDoubted: a block is looking for the peer's signal one last time.
+	FateDoubted
+	// FateGone: this rank has given the peer up. FateLost: a combine has, on all survivors.
+	FateGone
+	FateLost
 )
 
 // Route says where one of a token's choices went.
@@ -57,8 +68,7 @@ type Receipt struct {
 	_            int32
 }
 
-// Signal is what one peer tells a rank about the call in one slot. Stamp, Held and Released hold a
-// call's attempt and number.
+// Signal is what one peer tells a rank about the call in one slot. Stamp and Released hold its number.
 type Signal struct {
 	// Stamp says that the peer's data is in place, and is written after the next three words.
 	Stamp uint64
@@ -68,24 +78,33 @@ type Signal struct {
 	Detail uint64
 	// RowsAt is where the rows of a zero-copy combine are.
 	RowsAt uint64
-	// Held says that the peer has every term of its sums. Released says that it has finished the call.
+	// Held says that the peer has every term of its sums in an attempt: the call's number, or the base
+	// of its last redo. Released says that it has finished the call.
 	Held, Released uint64
 	_              [2]uint64
 }
 
-// ExpertWindow begins a buffer's GPU window. The slots follow.
-type ExpertWindow struct {
-	// Calls counts the calls that were sent.
-	Calls uint64
+// ExpertState is what a rank's launches leave to each other. Peers never write it.
+type ExpertState struct {
+	// Calls is the number of the last call that was sent, and Era what that was at the last update.
+	Calls, Era uint64
 	// BlocksSent and BlocksEnded count within a launch, and are 0 between launches.
 	BlocksSent, BlocksEnded uint32
 	// Faulted is the last call for which a wrong id was reported.
 	Faulted uint64
 	// Tickets holds the ExpertArgs.Ticket of the call in each slot.
 	Tickets [ExpertSlots]uint64
-	_       [88]byte
+	// Blocks is the most that take part. A graph may have been captured when more fitted on the GPU.
+	Blocks uint32
+	_      [76]byte
 	// LeftOut is the mask that the call in each slot was sent with, inverted.
 	LeftOut [ExpertSlots][MaxRanks]bool
+	Fates   [MaxRanks]uint32
+}
+
+// ExpertWindow begins a buffer's GPU window. The slots follow.
+type ExpertWindow struct {
+	State   ExpertState
 	Signals [ExpertSlots][MaxRanks]Signal
 }
 
@@ -93,6 +112,8 @@ type ExpertWindow struct {
 type ExpertArgs struct {
 	Link   Ptr[Link]
 	Window Ptr[ExpertWindow]
+	// Mapped is null without zero copy.
+	Mapped Ptr[Link]
 	// Active may be null.
 	Active Ptr[int32]
 	IDs    Ptr[int64]
@@ -130,8 +151,7 @@ type CombineArgs struct {
 	Call    ExpertArgs
 	X, Out  Ptr[byte]
 	Weights Ptr[float32]
-	// Mapped is null without zero copy. With it, X is at RowsAt in this rank's window on that link.
-	Mapped Ptr[Link]
+	// With zero copy, X is at RowsAt in this rank's window on Call.Mapped.
 	RowsAt uint64
 }
 
@@ -142,10 +162,11 @@ var Experts = Section{
 		{"TableBytes", TableBytes}, {"ReturnRankBits", ReturnRankBits},
 		{"ReportExpertCallsDiffer", ReportExpertCallsDiffer}, {"ReportDispatchesDiffer", ReportDispatchesDiffer},
 		{"ReportUnknownExpert", ReportUnknownExpert}, {"ReportOtherExpert", ReportOtherExpert},
-		{"ReportOtherHandle", ReportOtherHandle}, {"ReportOverwritten", ReportOverwritten},
+		{"ReportOtherHandle", ReportOtherHandle}, {"ReportOverwritten", ReportOverwritten}, {"ReportLoss", ReportLoss},
+		{"FatePresent", FatePresent}, {"FateDoubted", FateDoubted}, {"FateGone", FateGone}, {"FateLost", FateLost},
 	},
 	Structs: []any{
-		(*Route)(nil), (*Return)(nil), (*Receipt)(nil), (*Signal)(nil), (*ExpertWindow)(nil),
+		(*Route)(nil), (*Return)(nil), (*Receipt)(nil), (*Signal)(nil), (*ExpertState)(nil), (*ExpertWindow)(nil),
 		(*ExpertArgs)(nil), (*DispatchArgs)(nil), (*CombineArgs)(nil),
 	},
 }

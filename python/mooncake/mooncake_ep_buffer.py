@@ -49,7 +49,7 @@ class Buffer:
     def __init__(
         self, group: dist.ProcessGroup, num_ep_buffer_bytes: int = 0, disable_p2p: bool = False
     ) -> None:
-        """Return once every rank of the group, of any backend, has called this.
+        """Return once every active rank of the group, of any backend, has called this, or on a joiner at once.
 
         With 0 bytes the first GPU call sizes the buffer.
         """
@@ -90,8 +90,9 @@ class Buffer:
         Args:
             x: bfloat16 [T, H].
             topk_idx: int64 [T, K], with -1 for no expert.
-            active_ranks: int32 [R] or longer. A rank at 0 is neither sent to nor waited for.
-            timeout_us: Shortens the group's timeout, unless it is -1.
+            active_ranks: int32 [R] or longer. A rank at 0 is neither sent to nor waited for. A lost rank
+                is set to 0, on all survivors by the end of the same combine. With None, that combine raises.
+            timeout_us: A rank that is later than this is evicted from the job. -1 sets no limit.
             use_fp8: Quantise the tokens. None means True.
             async_finish: Run beside the current stream, until the event is waited for.
             return_recv_hook: Only send. The hook receives.
@@ -152,6 +153,13 @@ class Buffer:
             out,
         )
         return sums, EventOverlap(call), call.receive if return_recv_hook else None
+
+    def update_ep_member(self) -> None:
+        """Give the buffer the ranks that are active in its group. All of them call this.
+
+        It follows `join_group` on a joiner, and `recover_ranks` on the others. Graphs stay valid.
+        """
+        self._buffer.update_members(torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
 
     def get_next_combine_buffer(self, handle: Handle) -> torch.Tensor:
         """Return the bfloat16 [L, R*M, H] tensor that the next combine with `zero_copy` reads."""

@@ -1,11 +1,8 @@
 package shm
 
 import (
-	"context"
-	"errors"
 	"time"
 
-	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/memfd"
 	"github.com/mooncake-go/mooncake/internal/task"
 )
@@ -67,64 +64,3 @@ func (b *Backoff) Slept() bool { return !b.armed }
 
 // Waited returns about how long the wait has lasted.
 func (b *Backoff) Waited() time.Duration { return now() - b.began }
-
-// Await returns once the flag at offset has reached value in the window of each of peers, or with
-// the reason why it will not. One goroutine at a time may await on a window.
-func (w *Window) Await(ctx context.Context, peers []int, offset int, value uint64, timeout func() time.Duration) error {
-	var backoff Backoff
-	for i, peer := range peers {
-		for flag := w.Flag(peer, offset); flag.Load() < value; {
-			if !w.Pause(&backoff, peer) || flag.Load() >= value {
-				continue
-			}
-			if err := w.hopeless(ctx, peers[i:], offset, value, &backoff, task.Timeout(ctx, timeout())); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-func (w *Window) hopeless(ctx context.Context, peers []int, offset int, value uint64, b *Backoff, timeout time.Duration) error {
-	if err := w.team.Err(); err != nil {
-		return err
-	}
-	if err := w.losses(peers, offset, value); err != nil {
-		return err
-	}
-	if b.Waited() > timeout {
-		var late []int
-		for _, peer := range peers {
-			if w.Flag(peer, offset).Load() < value {
-				late = append(late, peer)
-			}
-		}
-		if late != nil {
-			return &fault.TimeoutError{Ranks: late, After: timeout}
-		}
-	}
-	if !b.Slept() {
-		return nil
-	}
-	return ctx.Err()
-}
-
-// losses returns one error for all of peers that left without signalling.
-func (w *Window) losses(peers []int, offset int, value uint64) error {
-	var all *fault.LostError
-	for _, peer := range peers {
-		err := w.team.Absent(peer)
-		if err == nil || w.Flag(peer, offset).Load() >= value {
-			continue
-		}
-		lost, ok := errors.AsType[*fault.LostError](err)
-		if !ok {
-			return err
-		}
-		all = lost.With(all)
-	}
-	if all == nil {
-		return nil
-	}
-	return all
-}

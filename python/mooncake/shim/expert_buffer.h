@@ -3,9 +3,9 @@
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include "backend.h"
 #include "expert_call.h"
 #include "host_pool.h"
+#include "process_group.h"
 
 namespace mooncake {
 
@@ -18,10 +18,11 @@ inline std::shared_ptr<Group> OpenTwin(c10d::ProcessGroup& group) {
     // Not every backend has options.
   }
   const int64_t earlier = group.getStore()->add(c10::str("mooncake-ep/", group.getRank()), 1);
-  c10d::PrefixStore store(c10::str("mooncake-ep-", earlier), group.getStore());
+  const auto store =
+      c10::make_intrusive<c10d::PrefixStore>(c10::str("mooncake-ep-", earlier), group.getStore());
   std::vector<int64_t> ranks(group.getSize());
   std::iota(ranks.begin(), ranks.end(), 0);
-  return Group::Open(Node(group.getRank()), "experts", ranks, store, timeout);
+  return Group::Open(Node(group.getRank(), store), "experts", ranks, timeout);
 }
 
 class ExpertBuffer {
@@ -29,16 +30,19 @@ class ExpertBuffer {
   ExpertBuffer(const c10::intrusive_ptr<c10d::ProcessGroup>& group, int64_t bytes)
       : ranks_(group->getSize()) {
     WaitingEntry entry;
-    const Backend* own = nullptr;
-    if (group->hasBackends() && group->getBackendType() == c10d::ProcessGroup::CUSTOM) {
-      own = dynamic_cast<Backend*>(group->getDefaultBackend().get());
-    }
+    const Backend* own = OwnBackend(*group);
     if (!own) twin_ = OpenTwin(*group);
     // The exit frees nothing, since a daemon thread may still be writing a zero-copy tensor.
     buffer_ = Resident::Make(
         mooncake_expert_shutdown, mooncake_expert_stop, [&](mooncake_handle* opened) {
-          return mooncake_expert_open(own ? own->handle() : twin_->handle(), bytes, opened);
+          const Group& members = own ? own->group() : *twin_;
+          return mooncake_expert_open(members.handle(), bytes, members.silent(), opened);
         });
+  }
+
+  void UpdateMembers(int32_t device) {
+    WaitingEntry entry;
+    Check(mooncake_expert_update_members(*buffer_, device));
   }
 
   py::tuple Dispatch(py::handle x, py::handle ids, py::handle active, py::handle max_tokens,
@@ -135,7 +139,7 @@ class ExpertBuffer {
 
   static void Common(ExpertCall& made, py::handle ids, py::handle active, py::handle timeout_us) {
     made.call.ids = made.Input(ids, "topk_idx");
-    if (!active.is_none()) made.call.active = made.Input(active, "active_ranks");
+    if (!active.is_none()) made.call.active = made.Mask(active);
     made.call.timeout_us = Argument<int64_t>(timeout_us, "timeout_us", "an int");
   }
 
@@ -186,6 +190,7 @@ inline void BindExpertBuffer(py::module_& module) {
       .def("current_stream_wait", &ExpertCall::CurrentStreamWait);
   py::class_<ExpertBuffer>(module, "ExpertBuffer")
       .def(py::init<const c10::intrusive_ptr<c10d::ProcessGroup>&, int64_t>())
+      .def("update_members", &ExpertBuffer::UpdateMembers)
       .def("dispatch", &ExpertBuffer::Dispatch)
       .def("combine", &ExpertBuffer::Combine)
       .def("next_combine_buffer", &ExpertBuffer::NextCombineBuffer);

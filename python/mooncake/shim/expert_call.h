@@ -73,10 +73,13 @@ class ExpertCall {
 
   mooncake_tensor Output(const at::Tensor& tensor) {
     if (UsableInPlace(tensor)) return WithExtents(tensor, true);
-    at::assert_no_internal_overlap(tensor);
-    held_.push_back(strided_out_ = tensor);
-    flat_out_ = at::empty(tensor.sizes(), tensor.options());
-    return WithExtents(flat_out_, true);
+    return StandIn(tensor, at::empty(tensor.sizes(), tensor.options()));
+  }
+
+  mooncake_tensor Mask(py::handle value) {
+    const at::Tensor mask = TensorArgument(value, "active_ranks");
+    if (IsFlat(mask)) return WithExtents(mask, true);
+    return StandIn(mask, mask.clone(at::MemoryFormat::Contiguous));
   }
 
   // describe fills in the call. If it throws, the call is refused, so that the peers learn of it.
@@ -95,7 +98,7 @@ class ExpertCall {
     }
     if (with_hook) {
       call.mode = MOONCAKE_SEND_ONLY;
-    } else if (async_finish && stream_ && !strided_out_.defined()) {
+    } else if (async_finish && stream_ && stand_ins_.empty()) {
       call.mode = MOONCAKE_ASYNC;
     }
     {
@@ -144,6 +147,13 @@ class ExpertCall {
     return described;
   }
 
+  mooncake_tensor StandIn(const at::Tensor& strided, const at::Tensor& flat) {
+    at::assert_no_internal_overlap(strided);
+    held_.push_back(strided);
+    stand_ins_.emplace_back(strided, flat);
+    return WithExtents(flat, true);
+  }
+
   void DropHook() {
     if (!in_signal_handler) return mooncake_expert_drop(pending_);
     // The interrupted call may hold the buffer. A later call will receive into these tensors.
@@ -166,13 +176,12 @@ class ExpertCall {
 
   // The stream is the current one, and follows the call.
   void Release(const MaybeStream& stream) {
-    if (strided_out_.defined()) CopyValues(std::exchange(strided_out_, {}), flat_out_);
+    for (const auto& [strided, flat] : std::exchange(stand_ins_, {})) CopyValues(strided, flat);
     if (stream != stream_) {
       for (const at::Tensor& tensor : held_) {
         if (tensor.numel() > 0) Cuda().recordDataPtrOnStream(tensor.storage().data_ptr(), *stream);
       }
     }
-    flat_out_.reset();
     held_.clear();
   }
 
@@ -182,7 +191,8 @@ class ExpertCall {
   Handle pending_;
   // Empty once the call has been finished.
   c10::SmallVector<at::Tensor, 8> held_;
-  at::Tensor strided_out_, flat_out_;
+  // Each output that Go cannot write in place, with the tensor that it writes instead.
+  std::vector<std::pair<at::Tensor, at::Tensor>> stand_ins_;
 };
 
 }  // namespace mooncake

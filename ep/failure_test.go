@@ -1,0 +1,166 @@
+package ep_test
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/mooncake-go/mooncake/ep"
+	"github.com/mooncake-go/mooncake/internal/ranktest"
+	"github.com/mooncake-go/mooncake/pg"
+	"github.com/mooncake-go/mooncake/tensor"
+)
+
+func maskWithout(size int, lost ...int) []int32 {
+	mask := slices.Repeat([]int32{1}, size)
+	for _, rank := range lost {
+		mask[rank] = 0
+	}
+	return mask
+}
+
+// Tests that kill have Kill in their names, since they must not run under MPS.
+func TestAKillBetweenDispatchAndCombineIsReportedOnceWithoutAMask(t *testing.T) {
+	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
+		onRanks(t, ranktest.Processes, 3, device, func(r *rank) {
+			l := fixedLayer(1, 3, small, 6, 4, true)
+			d, c := r.place(l)
+			require.NoError(r.T, r.outcome(r.buffer.Dispatch(r.Ctx, d)))
+			r.checkReceived(l, d.Out)
+			for _, victim := range []int{0, 2} {
+				if r.number == victim {
+					r.Die()
+				}
+				lost := requireError[*pg.LostError](r, r.outcome(r.buffer.Combine(r.Ctx, c)), "its process ended")
+				require.Equal(r.T, []int{victim}, lost.Ranks)
+				l.active = maskWithout(3, 0, victim)
+				r.checkSums(l, c.Out)
+				require.NoError(r.T, r.outcome(r.buffer.Combine(r.Ctx, c)))
+			}
+			d.Active = r.Place(tensor.Of(maskWithout(4)))
+			require.NoError(r.T, r.outcome(r.buffer.Dispatch(r.Ctx, d)))
+			require.Equal(r.T, maskWithout(4, 0, 2), read[int32](r, d.Active))
+		})
+	})
+}
+
+func TestARankThatLeavesAfterItsCallsFailsNoneOfThem(t *testing.T) {
+	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
+		onRanks(t, ranktest.Processes, 3, device, func(r *rank) {
+			l := fixedLayer(1, 3, small, 6, 4, true)
+			d, c := r.place(l)
+			require.NoError(r.T, r.outcome(r.buffer.Dispatch(r.Ctx, d)))
+			pending, err := r.buffer.StartCombine(r.Ctx, c, ep.SendOnly)
+			require.NoError(r.T, err)
+			if r.number == 0 {
+				require.NoError(r.T, r.buffer.Close())
+			}
+			r.Meet("closed")
+			if r.number != 0 {
+				require.NoError(r.T, r.outcome(pending.Finish(r.Ctx, r.Stream)))
+				r.checkSums(l, c.Out)
+				require.NoError(r.T, r.outcome(r.buffer.Dispatch(r.Ctx, d)))
+				_ = requireError[*pg.LostError](r, r.outcome(r.buffer.Combine(r.Ctx, c)), "lost rank 0")
+			}
+		})
+	})
+}
+
+func TestALateRankIsEvictedAndRejoins(t *testing.T) {
+	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
+		onRanks(t, ranktest.Processes, 3, device, func(r *rank) {
+			l, group := fixedLayer(1, 3, small, 6, 4, true), r.Rank.World
+			r.roundTrip(l)
+			l.active = maskWithout(3, 1)
+			d, c := r.place(l)
+			r.Write(d.Active, tensor.Of(maskWithout(3)))
+			d.Timeout = time.Second
+			if r.Meet("ready"); r.number != 1 {
+				require.NoError(r.T, r.buffer.Dispatch(r.Ctx, d))
+				require.NoError(r.T, r.outcome(r.buffer.Combine(r.Ctx, c)))
+				require.Equal(r.T, l.active, read[int32](r, d.Active))
+				r.checkReceived(l, d.Out)
+				r.checkSums(l, c.Out)
+			}
+			if r.Meet("evicted"); r.number == 1 {
+				_ = requireError[*pg.InactiveError](r, r.outcome(r.buffer.Dispatch(r.Ctx, d)), "rank is not active")
+				require.NoError(r.T, group.Join(r.Ctx))
+			} else {
+				_, err := group.Activate(r.Ctx, 1)
+				require.NoError(r.T, err)
+				// The activation has not reached the buffer.
+				r.Write(d.Active, tensor.Of(maskWithout(3)))
+				require.NoError(r.T, r.outcome(r.buffer.Combine(r.Ctx, c)))
+				require.Equal(r.T, l.active, read[int32](r, d.Active))
+			}
+			require.NoError(r.T, r.buffer.UpdateMembers(r.Ctx, 0))
+			r.roundTrip(fixedLayer(2, 3, small, 6, 4, true))
+		})
+	})
+}
+
+func TestTheGroupsTimeoutFailsEveryRankAndEvictsNobody(t *testing.T) {
+	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
+		onRanks(t, ranktest.Processes, 3, device, func(r *rank) {
+			group, l := r.Rank.World, fixedLayer(1, 3, small, 6, 4, true)
+			require.NoError(r.T, r.buffer.Close())
+			require.NoError(r.T, group.SetTimeout(2*time.Second))
+			r.Meet("ready")
+			var err error
+			r.buffer, err = ep.NewBuffer(r.Ctx, group, ep.Config{})
+			require.NoError(r.T, err)
+			require.NoError(r.T, group.SetTimeout(ranktest.Timeout))
+			r.roundTrip(l)
+			d, c := r.place(l)
+			if r.number == 1 {
+				r.Meet("gave up")
+			} else {
+				defer r.Meet("gave up")
+			}
+			if err = r.outcome(r.buffer.Dispatch(r.Ctx, d)); err == nil {
+				err = r.outcome(r.buffer.Combine(r.Ctx, c))
+			}
+			require.Equal(r.T, &pg.TimeoutError{Ranks: []int{1}, After: 2 * time.Second}, err)
+			require.Equal(r.T, []bool{true, true, true}, group.ActiveRanks())
+		})
+	})
+}
+
+func TestUpdatesFollowDeactivationsAndReturns(t *testing.T) {
+	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
+		onRanks(t, ranktest.Processes, 3, device, func(r *rank) {
+			group := r.Rank.World
+			for turn := range 4 {
+				l, leaver := fixedLayer(uint64(turn), 3, small, 6, 4, true), turn%3
+				d, _ := r.place(l)
+				unreceived, err := r.buffer.StartDispatch(r.Ctx, d, ep.SendOnly)
+				require.NoError(r.T, err)
+				require.NoError(r.T, r.buffer.UpdateMembers(r.Ctx, 0))
+				_ = requireError[*pg.ArgumentError](r, unreceived.Finish(r.Ctx, r.Stream), "updated before the call was received")
+				r.roundTrip(l)
+				r.Meet(fmt.Sprint("together ", turn))
+				_, err = group.Deactivate(r.Ctx, leaver)
+				require.NoError(r.T, err)
+				if l.active = maskWithout(3, leaver); r.number != leaver {
+					// In every other turn only the mask keeps the rank out, and it misses calls as a member.
+					if turn%2 == 0 {
+						require.NoError(r.T, r.buffer.UpdateMembers(r.Ctx, 0))
+					}
+					r.roundTrip(l)
+				}
+				if r.Meet(fmt.Sprint("apart ", turn)); r.number == leaver {
+					require.NoError(r.T, group.Join(r.Ctx))
+				} else {
+					_, err = group.Activate(r.Ctx, leaver)
+					require.NoError(r.T, err)
+				}
+				require.NoError(r.T, r.buffer.UpdateMembers(r.Ctx, 0))
+				l.active = nil
+				r.roundTrip(l)
+			}
+		})
+	})
+}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"os"
 	"os/signal"
@@ -31,10 +32,12 @@ func benchCommands() []*cobra.Command {
 		Use: "bench-rank", Hidden: true, Args: cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) error { return rank.Serve(command.Context()) },
 	}
-	viaGo := benchCommand("mooncake bench", false, func() ([]string, error) {
+	goRankCommand := func() ([]string, error) {
 		self, err := os.Executable()
 		return []string{self, goRank.Use}, err
-	})
+	}
+	viaGo := benchCommand("mooncake bench", false, goRankCommand)
+	viaGo.AddCommand(recoveryCommand(goRankCommand))
 	viaGo.Use, viaGo.Short = "bench", "Time collectives, dispatch and combine through the Go API, beside Open MPI"
 	viaGo.Long = viaGo.Short + ".\nOn a GPU there is no peer, and dispatch and combine have all ranks in one process." + viaGo.Long
 
@@ -50,30 +53,11 @@ func benchCommands() []*cobra.Command {
 }
 
 func benchCommand(typed string, pytorch bool, rankCommand func() ([]string, error)) *cobra.Command {
-	config, asJSON := bench.Config{PyTorch: pytorch}, false
+	config := bench.Config{PyTorch: pytorch}
 	command := &cobra.Command{
 		Long: benchHelp,
 		Example: "  " + typed + " --ops all_reduce,broadcast --ranks 2,4 --sizes 8,4KiB,1M\n" +
 			"  " + typed + " --device cuda --ops dispatch,combine --ranks 8 --tokens 8,128 --json",
-		Args: cobra.NoArgs,
-		RunE: func(command *cobra.Command, _ []string) (err error) {
-			if config.RankCommand, err = rankCommand(); err != nil {
-				return err
-			}
-			config.Progress = command.ErrOrStderr()
-			ctx, stop := signal.NotifyContext(command.Context(), syscall.SIGTERM)
-			defer stop()
-			report, err := bench.Run(ctx, config)
-			if err != nil {
-				return err
-			}
-			if !asJSON {
-				return report.WriteTable(command.OutOrStdout())
-			}
-			encoder := json.NewEncoder(command.OutOrStdout())
-			encoder.SetIndent("", "  ")
-			return encoder.Encode(report)
-		},
 	}
 	for i, name := range bench.Operations(pytorch) {
 		if i%5 == 0 {
@@ -82,7 +66,6 @@ func benchCommand(typed string, pytorch bool, rankCommand func() ([]string, erro
 		command.Long += " " + name
 	}
 	flags := command.Flags()
-	flags.SortFlags = false
 	flags.StringSliceVar(&config.Operations, "ops", []string{"all_reduce", "dispatch", "combine", "dispatch_combine"}, "operations, or all")
 	flags.IntSliceVar(&config.Ranks, "ranks", []int{2}, "numbers of ranks")
 	flags.StringSliceVar(&config.Sizes, "sizes", []string{"8", "4KiB", "64KiB", "1MiB", "16MiB", "64MiB"}, "sizes in bytes")
@@ -100,6 +83,32 @@ func benchCommand(typed string, pytorch bool, rankCommand func() ([]string, erro
 	// The defaults are those of mpirun and torchrun. Two of Open MPI's ranks that meet on one CPU take milliseconds a call.
 	flags.BoolVar(&config.Bind, "bind", !pytorch, "give each rank of each side a CPU of its own, if there are enough")
 	flags.BoolVar(&config.NoPeer, "no-peer", false, "time only this library")
-	flags.BoolVar(&asJSON, "json", false, "print JSON in place of the table")
+	printReport(command, func(ctx context.Context) (_ *bench.Report, err error) {
+		if config.RankCommand, err = rankCommand(); err != nil {
+			return nil, err
+		}
+		config.Progress = command.ErrOrStderr()
+		return bench.Run(ctx, config)
+	})
 	return command
+}
+
+// printReport makes a command run a benchmark, and print a table or JSON.
+func printReport(command *cobra.Command, run func(context.Context) (*bench.Report, error)) {
+	asJSON := command.Flags().Bool("json", false, "print JSON in place of the table")
+	command.Flags().SortFlags, command.Args = false, cobra.NoArgs
+	command.RunE = func(command *cobra.Command, _ []string) error {
+		ctx, stop := signal.NotifyContext(command.Context(), syscall.SIGTERM)
+		defer stop()
+		report, err := run(ctx)
+		if err != nil {
+			return err
+		}
+		if !*asJSON {
+			return report.WriteTable(command.OutOrStdout())
+		}
+		encoder := json.NewEncoder(command.OutOrStdout())
+		encoder.SetIndent("", "  ")
+		return encoder.Encode(report)
+	}
 }

@@ -12,16 +12,18 @@ import (
 	"github.com/mooncake-go/mooncake/internal/bench"
 )
 
+const quickly = "--no-peer --time 1us "
+
 func runBench(t *testing.T, flags string) (stdout, stderr string, err error) {
 	var out, messages bytes.Buffer
-	command := mooncake(t, strings.Fields("bench --no-peer --time 1us "+flags)...)
+	command := mooncake(t, strings.Fields("bench "+flags)...)
 	command.Stdout, command.Stderr = &out, &messages
 	err = command.Run()
 	return out.String(), messages.String(), err
 }
 
 func TestBenchPrintsJSONOrATable(t *testing.T) {
-	stdout, stderr, err := runBench(t, "--ops broadcast --sizes 8,4k --json")
+	stdout, stderr, err := runBench(t, quickly+"--ops broadcast --sizes 8,4k --json")
 	require.NoError(t, err, stderr)
 	var report bench.Report
 	require.NoError(t, json.Unmarshal([]byte(stdout), &report))
@@ -31,7 +33,7 @@ func TestBenchPrintsJSONOrATable(t *testing.T) {
 	assert.NotEmpty(t, report.Versions["Go"])
 	assert.Contains(t, stderr, "[2/2] broadcast")
 
-	stdout, stderr, err = runBench(t, "--ops broadcast --sizes 4k")
+	stdout, stderr, err = runBench(t, quickly+"--ops broadcast --sizes 4k")
 	require.NoError(t, err, stderr)
 	assert.Regexp(t, `broadcast.*\| +2 \| +4 KiB \| +float32 \|`, stdout)
 }
@@ -42,10 +44,26 @@ func TestBenchNamesABadFlagInOneLine(t *testing.T) {
 		"--dtype int7", "--reduce mean", "--device tpu", "--time 0s", "--tokens 0", "--max-tokens -1", "--hidden 72",
 		"--experts 7", "--top-k 300", "--dispatch-dtype fp4", "--tokens 65536", "--colour",
 	} {
-		stdout, stderr, err := runBench(t, flags)
-		assert.Error(t, err, flags)
-		assert.Empty(t, stdout, flags)
-		assert.Contains(t, stderr, strings.Fields(flags)[0])
-		assert.Equal(t, 1, strings.Count(stderr, "\n"), stderr)
+		assertRefused(t, quickly, flags)
 	}
+	for _, flags := range []string{
+		"--cases flood", "--ranks 2", "--samples 0", "--device tpu", "--large 4x", "--failure-timeout 1ms", "--idle 0s",
+	} {
+		assertRefused(t, "recovery ", flags)
+	}
+}
+
+func assertRefused(t *testing.T, prefix, flags string) {
+	stdout, stderr, err := runBench(t, prefix+flags)
+	assert.Error(t, err, flags)
+	assert.Empty(t, stdout, flags)
+	assert.Contains(t, stderr, strings.Fields(flags)[0])
+	assert.Equal(t, 1, strings.Count(stderr, "\n"), stderr)
+}
+
+func TestBenchTimesKills(t *testing.T) {
+	stdout, stderr, err := runBench(t, "recovery --cases kill,idle --ranks 3 --samples 1 --idle 1ms")
+	require.NoError(t, err, stderr)
+	assert.Regexp(t, `kill rank 0 \| +3 \| +1 \|`, stdout)
+	assert.Contains(t, stdout, "An idle rank uses")
 }

@@ -38,11 +38,15 @@ type session struct {
 	// mpiRank is the peer's program, if there is one.
 	mpiRank string
 	gpus    int
+	// rankEnvironment is added to that of our ranks.
+	rankEnvironment []string
 
 	// sides are ours and then the peers, on the teams for crew.
 	crew  crew
 	sides []side
-	stop  []func()
+	// programs started our ranks.
+	programs []program
+	stop     []func()
 }
 
 // crew tells apart the points that cannot share ranks.
@@ -71,6 +75,10 @@ func Run(ctx context.Context, config Config) (*Report, error) {
 			err = fmt.Errorf("%v: %w", points[i], err)
 		}
 	}
+	return s.conclude(ctx, err)
+}
+
+func (s *session) conclude(ctx context.Context, err error) (*Report, error) {
 	switch {
 	case ctx.Err() != nil:
 		return nil, errors.New("interrupted")
@@ -146,12 +154,12 @@ func (s *session) assemble(ctx context.Context, c crew) error {
 	if s.onGPU() && c.ranks > s.gpus && !mpsIsRunning() {
 		s.say("warning: %d processes share %d GPU without MPS, so they take turns, and a call takes milliseconds", c.ranks, s.gpus)
 	}
-	var programs []program
+	s.programs = nil
 	for number := range c.ranks {
-		programs = append(programs, program{s.RankCommand, []string{
+		s.programs = append(s.programs, program{s.RankCommand, append([]string{
 			wire.StoreVariable + "=" + store.Addr().String(), "GLOO_SOCKET_IFNAME=lo",
 			wire.RankVariable + "=" + strconv.Itoa(number), wire.SizeVariable + "=" + strconv.Itoa(c.ranks),
-		}})
+		}, s.rankEnvironment...)})
 	}
 	names := []string{ours}
 	switch {
@@ -161,7 +169,7 @@ func (s *session) assemble(ctx context.Context, c crew) error {
 	default:
 		names = append(names, gloo)
 	}
-	if err := s.start(ctx, programs, names...); err != nil || s.mpiRank == "" {
+	if err := s.start(ctx, s.programs, names...); err != nil || s.mpiRank == "" {
 		return err
 	}
 	return s.start(ctx, []program{mpiLaunch(s.mpiRank, c.ranks)}, openMPI)

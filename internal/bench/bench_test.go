@@ -158,6 +158,31 @@ func TestRankThatCannotStartIsNamed(t *testing.T) {
 	assert.ErrorContains(t, err, "false exited with status 1 before its ranks were ready")
 }
 
+func TestKillsAndFreezesAreTimed(t *testing.T) {
+	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
+		config := RecoveryConfig{
+			Cases: RecoveryCases, Ranks: 3, Samples: 3, Device: "cpu", Large: "16MiB", FailureTimeout: 500 * time.Millisecond,
+			Idle: 100 * time.Millisecond, RankCommand: os.Args[:1], Progress: &transcript{},
+		}
+		if device != tensor.Host {
+			config.Device = "cuda"
+		}
+		report, err := RunRecovery(t.Context(), config)
+		require.NoError(t, err, "%s", &config.Progress.(*transcript).text)
+		samples := map[string]int{}
+		for _, r := range report.Recoveries {
+			samples[r.cells()["operation"]] = r.Ours.Samples
+			assert.Greater(t, r.Ours.MedianUS, r.FailureTimeout/2, r.Case)
+		}
+		assert.Equal(t, map[string]int{
+			"kill each rank in turn": 3, "kill rank 0": 1, "kill rank 1": 1, "kill rank 2": 1, "kill a rank that holds 16 MiB": 1,
+			"freeze, failure timeout 500ms": 1, "activate": 5, "new_group": 3,
+		}, samples)
+		assert.Positive(t, *report.IdleCPU)
+		assert.NotNil(t, report.GroupCost)
+	})
+}
+
 func TestSizesAsPeopleTypeThem(t *testing.T) {
 	for text, want := range map[string]int{"8": 8, "8B": 8, "4KiB": 4096, "64 kib": 64 << 10, "1M": 1 << 20, "1.5kb": 1536} {
 		size, err := parseSize(text)

@@ -41,7 +41,29 @@ type processes struct {
 // A program starts one rank or several, with its additions to the environment.
 type program struct{ args, env []string }
 
-func startProcesses(ctx context.Context, size int, programs []program, output io.Writer) (_ *processes, err error) {
+func startProcesses(ctx context.Context, size int, programs []program, output io.Writer) (*processes, error) {
+	p := &processes{conns: make([]*wire.Conn, size), pids: make([]int, size), versions: map[string]string{}}
+	var err error
+	if p.started, err = p.admit(ctx, size, programs, output); err != nil {
+		p.end()
+		p.Close()
+		return nil, err
+	}
+	return p, nil
+}
+
+// replace kills a rank that has a program of its own, and starts another in its place.
+func (p *processes) replace(ctx context.Context, rank int, replacement program, output io.Writer) error {
+	_ = p.started[rank].Signal(syscall.SIGKILL)
+	p.started[rank].Wait()
+	_ = p.conns[rank].Close()
+	started, err := p.admit(ctx, 1, []program{replacement}, output)
+	copy(p.started[rank:], started)
+	return err
+}
+
+// admit starts programs, and waits for so many ranks. It returns what it has started, also with an error.
+func (p *processes) admit(ctx context.Context, ranks int, programs []program, output io.Writer) (started []*launch.Process, _ error) {
 	folder, err := os.MkdirTemp("", "mooncake-bench-")
 	if err != nil {
 		return nil, err
@@ -56,29 +78,21 @@ func startProcesses(ctx context.Context, size int, programs []program, output io
 	defer fail(nil)
 	context.AfterFunc(ctx, func() { _ = listener.Close() })
 
-	p := &processes{conns: make([]*wire.Conn, size), pids: make([]int, size), versions: map[string]string{}}
-	defer func() {
-		if err != nil {
-			err = cmp.Or(context.Cause(ctx), err)
-			p.end()
-			p.Close()
-		}
-	}()
 	for _, l := range programs {
 		env := slices.Concat(os.Environ(), l.env, []string{wire.SocketVariable + "=" + socket})
 		process, err := launch.StartProcess(launch.Command{Args: l.args, Env: env, Stdout: output, Stderr: output})
 		if err != nil {
-			return nil, err
+			return started, err
 		}
-		p.started = append(p.started, process)
+		started = append(started, process)
 		go func() { fail(fmt.Errorf("%s %s before its ranks were ready", l.args[0], process.Fate())) }()
 	}
-	for range size {
+	for range ranks {
 		if err := p.accept(listener); err != nil {
-			return nil, err
+			return started, cmp.Or(context.Cause(ctx), err)
 		}
 	}
-	return p, nil
+	return started, nil
 }
 
 func (p *processes) accept(listener net.Listener) error {
@@ -125,11 +139,14 @@ func (p *processes) bind() error {
 	return nil
 }
 
-// Ask gives each rank its request. After an error the team can only be closed.
+// Ask gives each rank its request, unless that is empty. After an error the team can only be closed.
 func (p *processes) Ask(ctx context.Context, requests []wire.Request) ([]wire.Reply, error) {
 	replies := make([]wire.Reply, len(p.conns))
 	exchanges, ctx := errgroup.WithContext(ctx)
 	for rank, conn := range p.conns {
+		if requests[rank].Do == "" {
+			continue
+		}
 		exchanges.Go(func() error {
 			defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 			reply := &replies[rank]

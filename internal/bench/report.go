@@ -15,7 +15,12 @@ type Report struct {
 	Bound    bool              `json:"bound"`
 	Machine  Machine           `json:"machine"`
 	Versions map[string]string `json:"versions"`
-	Results  []Result          `json:"results"`
+	Results  []Result          `json:"results,omitempty"`
+
+	Recoveries []Recovery `json:"recoveries,omitempty"`
+	// IdleCPU is the largest share of a CPU that an idle rank used.
+	IdleCPU   *float64   `json:"idle_cpu,omitempty"`
+	GroupCost *GroupCost `json:"group_cost,omitempty"`
 }
 
 // Result is the times of one point.

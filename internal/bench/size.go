@@ -11,18 +11,23 @@ import (
 // maxSize keeps counts within MPI's int, and the oracle's copies within reason.
 const maxSize = 1 << 30
 
+// maxHeld bounds what a victim holds.
+const maxHeld = 1 << 40
+
 var sizePattern = regexp.MustCompile(`^(\d+(?:\.\d+)?)\s*(?:([kmg])i?)?b?$`)
 
-// parseSize reads a size as people type it. K, M and G are powers of 1024, however they are spelled.
-func parseSize(text string) (int, error) {
+func parseSize(text string) (int, error) { return parseSizeUpTo(text, maxSize) }
+
+// parseSizeUpTo reads a size as people type it. K, M and G are powers of 1024, however they are spelled.
+func parseSizeUpTo(text string, most int) (int, error) {
 	match := sizePattern.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text)))
 	if match == nil {
 		return 0, fmt.Errorf("%q is not a size such as 8, 4KiB or 1M", text)
 	}
 	number, _ := strconv.ParseFloat(match[1], 64) // too large is +Inf, which is refused below
 	size := number * map[string]float64{"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}[match[2]]
-	if size < 1 || size > maxSize || size != math.Trunc(size) {
-		return 0, fmt.Errorf("%q is not a whole number of bytes from 1 to %s", text, formatSize(maxSize))
+	if size < 1 || size > float64(most) || size != math.Trunc(size) {
+		return 0, fmt.Errorf("%q is not a whole number of bytes from 1 to %s", text, formatSize(most))
 	}
 	return int(size), nil
 }

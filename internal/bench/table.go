@@ -15,7 +15,7 @@ import (
 
 var columns = []string{
 	"operation", "ranks", "size", "data", "median µs", "p99 µs", "allocs", "floor µs", "links/rank",
-	"peer", "peer median", "peer p99", "speedup",
+	"peer", "peer median", "peer p99", "speedup", "samples", "median ms", "p99 ms",
 }
 
 var methodNotes = map[string]string{
@@ -28,14 +28,21 @@ var methodNotes = map[string]string{
 func (r *Report) WriteTable(w io.Writer) error {
 	var rows []map[string]string
 	var notes []string
-	for _, result := range r.Results {
-		rows = append(rows, result.cells())
-		for _, note := range result.notes() {
+	add := func(row map[string]string, more ...string) {
+		rows = append(rows, row)
+		for _, note := range more {
 			if !slices.Contains(notes, note) {
 				notes = append(notes, note)
 			}
 		}
 	}
+	for _, result := range r.Results {
+		add(result.cells(), result.notes()...)
+	}
+	for _, recovery := range r.Recoveries {
+		add(recovery.cells(), recoveryNotes[recovery.Case])
+	}
+	notes = append(notes, r.footprintNotes()...)
 	used := slices.DeleteFunc(slices.Clone(columns), func(column string) bool {
 		return !slices.ContainsFunc(rows, func(row map[string]string) bool { return row[column] != "" })
 	})

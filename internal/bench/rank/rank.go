@@ -16,12 +16,17 @@ import (
 	"github.com/mooncake-go/mooncake/internal/bench/wire"
 	"github.com/mooncake-go/mooncake/pg"
 	"github.com/mooncake-go/mooncake/rendezvous"
+	"github.com/mooncake-go/mooncake/tensor"
 )
 
 type rank struct {
 	world  *pg.Group
 	loaded *workload
 	memory *memory
+	store  *rendezvous.Client
+
+	counter tensor.View
+	groups  []*pg.Group
 }
 
 // Serve is the life of a rank with a process of its own. It returns nil for errors that it could
@@ -64,12 +69,17 @@ func join(ctx context.Context, address string, number, size int) (*rank, error) 
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = store.Close() }()
-	world, err := pg.Init(ctx, pg.Config{Rank: number, Size: size, Store: store, Timeout: wire.Timeout})
-	return &rank{world: world, memory: &memory{}}, err
+	world, err := pg.Init(ctx, pg.Config{
+		Rank: number, Size: size, Store: store, Timeout: wire.Timeout,
+		Membership: pg.Membership{Extension: os.Getenv(wire.ReplacementVariable) != ""},
+	})
+	if err != nil {
+		return nil, errors.Join(err, store.Close())
+	}
+	return &rank{world: world, memory: &memory{}, store: store}, nil
 }
 
-func (r *rank) close() { _, _ = r.world.Close(), r.memory.free() }
+func (r *rank) close() { _, _, _ = r.world.Close(), r.memory.free(), r.store.Close() }
 
 func (r *rank) answer(ctx context.Context, request wire.Request) (wire.Reply, error) {
 	switch request.Do {
@@ -83,6 +93,14 @@ func (r *rank) answer(ctx context.Context, request wire.Request) (wire.Reply, er
 		return r.timeOnGPU(ctx, request.Samples, request.Batch)
 	case wire.Read:
 		return wire.Reply{Body: wire.With(r.loaded.output())}, r.memory.err
+	case wire.Prepare:
+		return r.prepare(ctx, request)
+	case wire.Endure:
+		return r.endure(ctx)
+	case wire.Activate:
+		return r.activate(ctx, request.Joiner)
+	case wire.NewGroup:
+		return r.newGroup(ctx)
 	}
 	return wire.Reply{}, fmt.Errorf("unknown request %q", request.Do)
 }

@@ -19,6 +19,8 @@ const (
 	StoreVariable  = "MOONCAKE_BENCH_STORE"
 	RankVariable   = "MOONCAKE_BENCH_RANK"
 	SizeVariable   = "MOONCAKE_BENCH_SIZE"
+	// ReplacementVariable is set for a rank that must join.
+	ReplacementVariable = "MOONCAKE_BENCH_REPLACEMENT"
 )
 
 // Timeout is how long a rank waits for another.
@@ -32,6 +34,18 @@ const (
 	Run = "run"
 	// Read returns the output as the payload.
 	Read = "read"
+)
+
+// What a Request can ask of a Go rank. Each ends by counting the ranks.
+const (
+	// Prepare sets the FailureTimeout and the Call's GPU, and has the process hold Bytes more.
+	Prepare = "prepare"
+	// Endure makes all-reduces until one has lost a rank, and then one more.
+	Endure = "endure"
+	// Activate has the Joiner join, and the others activate it once it waits.
+	Activate = "activate"
+	// NewGroup makes and keeps another group of all ranks.
+	NewGroup = "new_group"
 )
 
 // Hello is a rank's first message.
@@ -50,6 +64,10 @@ type Request struct {
 	// Samples is the number of times to take, each over Batch calls.
 	Samples int `json:"samples"`
 	Batch   int `json:"batch"`
+
+	FailureTimeout time.Duration `json:"failure_timeout,omitempty"`
+	Bytes          int           `json:"held,omitempty"`
+	Joiner         int           `json:"joiner,omitempty"`
 	Body
 }
 
@@ -95,6 +113,10 @@ type Reply struct {
 	Nanoseconds []float64 `json:"nanoseconds"`
 	// Allocations counts those of a Go rank during a run.
 	Allocations *uint64 `json:"allocations"`
+	// Count is the ranks that were counted, at Ended. Began is set if the rank knows when its part began.
+	Count int       `json:"count,omitempty"`
+	Began time.Time `json:"began,omitzero"`
+	Ended time.Time `json:"ended,omitzero"`
 	Body
 }
 

@@ -1,0 +1,163 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/mooncake-go/mooncake/internal/bench/wire"
+	"github.com/mooncake-go/mooncake/pg"
+	"github.com/mooncake-go/mooncake/tensor"
+)
+
+const (
+	// The ranks are at work for leastTraffic before a loss, and for a random part of a heartbeat's period more.
+	leastTraffic, heartbeat = 10 * time.Millisecond, 75 * time.Millisecond
+	nobody                  = -1
+)
+
+// drill is a job that loses and replaces one rank after another.
+type drill struct {
+	RecoveryConfig
+	session *session
+	team    *processes
+	// activationsUS has a time for each replacement so far.
+	activationsUS []float64
+}
+
+// loss is a way to lose a rank. With a failure timeout the rank is frozen, and else killed.
+type loss struct {
+	name           string
+	heldBytes      int
+	failureTimeout time.Duration
+}
+
+func microseconds(d time.Duration) float64 { return float64(d) / 1e3 }
+
+func (d *drill) add(r Recovery, samplesUS []float64) {
+	r.Ranks, r.Ours = d.Ranks, timingOf(samplesUS)
+	r.Ours.Name = ours
+	d.session.report.Recoveries = append(d.session.report.Recoveries, r)
+}
+
+func (d *drill) timeLosses(ctx context.Context, l loss, samples int) error {
+	byVictim := make([][]float64, min(d.Ranks, samples))
+	for sample := range samples {
+		victim := sample % d.Ranks
+		took, err := d.loseAndReplace(ctx, l, victim)
+		if err != nil {
+			return err
+		}
+		byVictim[victim] = append(byVictim[victim], microseconds(took))
+	}
+	d.add(Recovery{Case: l.name, HeldBytes: l.heldBytes, FailureTimeout: microseconds(l.failureTimeout)}, slices.Concat(byVictim...))
+	for victim, samplesUS := range byVictim {
+		if l.name == killed {
+			d.add(Recovery{Case: l.name, Victim: &victim}, samplesUS)
+		}
+	}
+	return nil
+}
+
+func (d *drill) timeActivations(ctx context.Context) error {
+	for len(d.activationsUS) < d.Samples {
+		if _, err := d.loseAndReplace(ctx, loss{}, len(d.activationsUS)%d.Ranks); err != nil {
+			return err
+		}
+	}
+	d.add(Recovery{Case: activation}, d.activationsUS)
+	return nil
+}
+
+func (d *drill) preparation(rank int, l loss) wire.Request {
+	call := &wire.Call{GPU: tensor.Host}
+	if d.session.onGPU() {
+		call.GPU = rank % d.session.gpus
+	}
+	return wire.Request{Do: wire.Prepare, Call: call, FailureTimeout: cmp.Or(l.failureTimeout, pg.DefaultFailureTimeout)}
+}
+
+func (d *drill) prepare(ctx context.Context, l loss, victim int) error {
+	_, _, err := d.ask(ctx, nobody, func(rank int) wire.Request {
+		request := d.preparation(rank, l)
+		if rank == victim {
+			request.Bytes = l.heldBytes
+		}
+		return request
+	})
+	return err
+}
+
+// ask has all ranks but one do something that counts them. It returns when the first began and the last ended.
+func (d *drill) ask(ctx context.Context, without int, request func(rank int) wire.Request) (began, ended time.Time, _ error) {
+	var requests []wire.Request
+	for rank := range d.Ranks {
+		requests = append(requests, request(rank))
+	}
+	asked := d.Ranks
+	if without != nobody {
+		requests[without], asked = wire.Request{}, asked-1
+	}
+	replies, err := d.team.Ask(ctx, requests)
+	for rank, reply := range replies {
+		if err == nil && rank != without && reply.Count != asked {
+			err = fmt.Errorf("rank %d counted %d ranks, not %d", rank, reply.Count, asked)
+		}
+		if !reply.Began.IsZero() && (began.IsZero() || reply.Began.Before(began)) {
+			began = reply.Began
+		}
+		if reply.Ended.After(ended) {
+			ended = reply.Ended
+		}
+	}
+	return began, ended, err
+}
+
+// loseAndReplace returns the time from the signal until the last survivor has made a call that lost nobody.
+func (d *drill) loseAndReplace(ctx context.Context, l loss, victim int) (time.Duration, error) {
+	if err := d.prepare(ctx, l, victim); err != nil {
+		return 0, err
+	}
+	endure := wire.Request{Do: wire.Endure}
+	if err := d.team.conns[victim].Send(endure, nil); err != nil {
+		return 0, err
+	}
+	var survivors errgroup.Group
+	var recovered time.Time
+	survivors.Go(func() (err error) {
+		_, recovered, err = d.ask(ctx, victim, func(int) wire.Request { return endure })
+		return err
+	})
+	signal, spread := syscall.SIGKILL, time.Millisecond
+	if l.failureTimeout != 0 {
+		signal, spread = syscall.SIGSTOP, heartbeat
+	}
+	time.Sleep(leastTraffic + rand.N(spread))
+	signalled := time.Now()
+	if err := cmp.Or(d.team.started[victim].Signal(signal), survivors.Wait()); err != nil {
+		return 0, err
+	}
+	return recovered.Sub(signalled), d.replace(ctx, victim)
+}
+
+func (d *drill) replace(ctx context.Context, victim int) error {
+	replacement := d.session.programs[victim]
+	replacement.env = append(slices.Clip(replacement.env), wire.ReplacementVariable+"=1")
+	if err := d.team.replace(ctx, victim, replacement, d.Progress); err != nil {
+		return err
+	}
+	alone := make([]wire.Request, d.Ranks)
+	alone[victim] = d.preparation(victim, loss{})
+	if _, err := d.team.Ask(ctx, alone); err != nil {
+		return err
+	}
+	began, ended, err := d.ask(ctx, nobody, func(int) wire.Request { return wire.Request{Do: wire.Activate, Joiner: victim} })
+	d.activationsUS = append(d.activationsUS, microseconds(ended.Sub(began)))
+	return err
+}

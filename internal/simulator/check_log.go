@@ -62,7 +62,7 @@ func (w *world) checkApplied(p *process, entries []membership.Entry) {
 	r := &w.record
 	for _, entry := range entries {
 		if w.trace != nil {
-			w.log("%v applies %+v", p, entry)
+			w.log("%v applies %s", p, describe(entry))
 		}
 		if p.applied == 0 && !p.founder() {
 			if entry.Kind != membership.Admit || entry.Subject != p.Member {
@@ -79,6 +79,16 @@ func (w *world) checkApplied(p *process, entries []membership.Entry) {
 			w.fail("two views in one epoch: %v has %v at %d, and the log gives %v", p, view, p.machine.Index(), r.viewAt(p.applied))
 		}
 	}
+}
+
+func describe(entry membership.Entry) string {
+	switch entry.Kind {
+	case membership.Evict:
+		return fmt.Sprintf("%d: evict rank %d: %s", entry.Index, entry.Subject.Rank, entry.Cause)
+	case membership.Admit:
+		return fmt.Sprintf("%d: admit rank %d", entry.Index, entry.Subject.Rank)
+	}
+	return fmt.Sprintf("%d: rank %d on %s: %s", entry.Index, entry.Author.Rank, entry.Topic, entry.Body)
 }
 
 // checkAnnounced records what a process has told others to apply, as it may not live to do so itself.
@@ -100,7 +110,7 @@ func (w *world) checkEntry(p *process, entry membership.Entry) {
 	r := &w.record
 	if entry.Index <= uint64(len(r.log)) {
 		if first := &r.log[entry.Index-1]; !reflect.DeepEqual(&entry, first) {
-			w.fail("two live groups: %v applies %+v where another applied %+v", p, entry, *first)
+			w.fail("two live groups: %v applies %s, where another applied %s", p, describe(entry), describe(*first))
 		}
 		return
 	}

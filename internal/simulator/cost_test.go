@@ -11,7 +11,7 @@ import (
 // TestCost counts what a change takes. Hops are the longest chain of messages from the event to
 // the last rank's applying of it. Heartbeats and a joiner's knocks are not counted.
 func TestCost(t *testing.T) {
-	size := cmp.Or(*ranks, 8)
+	size := max(cmp.Or(*ranks, 8), 3)
 	last := size - 1
 	for _, c := range []struct {
 		name              string

@@ -8,12 +8,12 @@ import (
 	"github.com/mooncake-go/mooncake/internal/membership"
 )
 
-// fault befalls a process, or is done by it.
-type fault func(*world, *process)
+// misfortune befalls a process, or is done by it.
+type misfortune func(*world, *process)
 
 // storm lets faults loose: some at random times, often close together, and some just as a process
 // is about to send, so that they fall into the recovery from the others.
-func (w *world) storm(count int, gap time.Duration, faults ...fault) {
+func (w *world) storm(count int, gap time.Duration, faults ...misfortune) {
 	ambushes, odds := w.IntN(4), 2<<w.IntN(5)
 	w.ambush = func(p *process, l letter) {
 		if len(w.lurkers) > 0 && l.Message.Verb == membership.Promise && w.oneIn(2) {

@@ -11,6 +11,8 @@ type letter struct {
 	membership.Envelope
 	// hops is the length of the chain of messages that led to it.
 	hops int
+	// notice, if set, stands in place of the message.
+	notice *notice
 }
 
 // link is one direction between two processes. It keeps order, and loses nothing until it is cut.

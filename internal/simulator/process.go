@@ -33,6 +33,9 @@ type process struct {
 	applied   uint64
 	hops      int
 	topics    []string
+
+	// rank is what runs in it besides the machine, if anything does.
+	rank *rank
 }
 
 func (p *process) String() string { return fmt.Sprintf("rank %d#%02x", p.Rank, p.ID&0xfff) }
@@ -68,12 +71,13 @@ func (w *world) found(size int) {
 }
 
 // join starts a process that knocks until it is admitted.
-func (w *world) join(rank int) {
+func (w *world) join(rank int) *process {
 	p := w.spawn(rank)
 	w.log("%v starts", p)
 	p.machine = membership.Await(w.now, p.Member, p.timeout)
 	p.tickIn(0)
 	p.knock()
+	return p
 }
 
 func (p *process) knock() {
@@ -130,6 +134,13 @@ func (p *process) listen() {
 }
 
 func (p *process) receive(from *process, l letter) {
+	if l.notice != nil {
+		if p.rank != nil {
+			p.rank.inbox = append(p.rank.inbox, *l.notice)
+			p.drain()
+		}
+		return
+	}
 	if p.world.trace != nil {
 		text, _ := json.Marshal(l.Message)
 		p.world.log("%v -> %v: %s", from, p, text)
@@ -151,7 +162,7 @@ func (p *process) drain() {
 	envelopes, entries := p.machine.Drain()
 	p.unsent, p.unapplied = append(p.unsent, envelopes...), append(p.unapplied, entries...)
 	for len(p.unsent) > 0 {
-		l := letter{p.unsent[0], p.hops + 1}
+		l := letter{Envelope: p.unsent[0], hops: p.hops + 1}
 		if w.ambush != nil {
 			if w.ambush(p, l); !p.running() {
 				return
@@ -163,6 +174,9 @@ func (p *process) drain() {
 	}
 	entries, p.unapplied = p.unapplied, nil
 	w.checkApplied(p, entries)
+	if p.rank != nil {
+		p.rank.apply(entries)
+	}
 }
 
 func (w *world) crash(p *process) {
@@ -194,5 +208,8 @@ func (w *world) wake(p *process) {
 		p.in(w.upTo(5*w.latency), do)
 	}
 	p.backlog = nil
+	if r := p.rank; r != nil && r.overdue {
+		r.resumeIn(w.upTo(5 * w.latency))
+	}
 	p.drain()
 }

@@ -3,7 +3,6 @@ package simulator
 import (
 	"fmt"
 	"io"
-	"runtime/debug"
 	"slices"
 	"time"
 
@@ -31,12 +30,8 @@ func Membership(options Options) error {
 
 func run(options Options, scenario func(w *world, size int)) (err error) {
 	defer func() {
-		switch p := recover().(type) {
-		case nil:
-		case violation:
-			err = fmt.Errorf("seed %d: %w", options.Seed, p.error)
-		default:
-			err = fmt.Errorf("seed %d: panic: %v\n%s", options.Seed, p, debug.Stack())
+		if p := recover(); p != nil {
+			err = fmt.Errorf("seed %d: %w", options.Seed, asViolation(p).error)
 		}
 	}()
 	w := newWorld(options.Seed, options.Trace)
@@ -74,7 +69,7 @@ func chaos(w *world, size int) {
 	w.anyTimeouts()
 	w.found(size)
 	// Each run has its own mix, so that some dwell on a few kinds of fault.
-	faults := []fault{chatter}
+	faults := []misfortune{chatter}
 	for range 2 + w.IntN(5) {
 		faults = append(faults, pick(w, crash, massacre, replace, respawn, stumble, doze, doze, hang, lurk, split, fray, abandon, accuse, chatter))
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"runtime/debug"
 	"time"
 )
 
@@ -83,6 +84,14 @@ func (w *world) await(amiss func() string) {
 
 // violation is the panic that ends a run.
 type violation struct{ error }
+
+// asViolation gives any other panic its stack, which is still there.
+func asViolation(p any) violation {
+	if v, ok := p.(violation); ok {
+		return v
+	}
+	return violation{fmt.Errorf("panic: %v\n%s", p, debug.Stack())}
+}
 
 func (w *world) fail(format string, args ...any) {
 	panic(violation{fmt.Errorf("at %v: %s", w.now, fmt.Sprintf(format, args...))})

@@ -3,10 +3,10 @@
 #include "recover.cuh"
 #include "step.cuh"
 
-// Runs the lane's steps from its first_step on. Returns kRuleGoOn once all are committed, and how
-// many rounds that took, or else the ruling that ended the attempt.
+// Runs the lane's steps from its first_step on. Returns kRuleGoOn once all are committed, or else
+// the ruling that ended the attempt.
 template <class Reduction>
-__device__ __forceinline__ int attempt(const CollectiveArgs& args, uint32_t& rounds) {
+__device__ __forceinline__ int attempt(const CollectiveArgs& args) {
   using Step = ::Step<Reduction>;
   if (leads() && !lane.redone) send_header(args);
   const bool relayed = Reduction::kReduces && lane.relayed;
@@ -26,7 +26,6 @@ __device__ __forceinline__ int attempt(const CollectiveArgs& args, uint32_t& rou
       else if ((ruling = agree(args, agreed)) != kRuleGoOn)
         return ruling;
       steps = agreed;
-      rounds = steps + lag;
     }
     // These two fill the time that the signal is in flight.
     if (!folded && round > lag && round - lag <= steps)
@@ -50,13 +49,11 @@ template <class Reduction>
 __device__ __forceinline__ void run(const CollectiveArgs& args) {
   find_members(args);
   if (blockIdx.x >= lane.used || lane.broken) return;
-  uint32_t rounds;
   int ruling;
   do {
-    rounds = 1 + hold_rounds();
-    ruling = lane.stale ? kRuleHalt : attempt<Reduction>(args, rounds);
+    ruling = lane.stale ? kRuleHalt : attempt<Reduction>(args);
   } while (ruling != kRuleGoOn && ruling != kRuleEnd && recover(args, ruling));
-  finish(args, rounds, ruling == kRuleGoOn);
+  finish(args, ruling == kRuleGoOn);
 }
 
 #define KERNEL(name, ...)                                                      \

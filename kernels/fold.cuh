@@ -60,8 +60,7 @@ template <class Element, int kMostMembers>
 struct SumOf {
   static constexpr bool kReduces = true, kScales = false;
   static __device__ __forceinline__ void fold(int, const Fold& f) {
-    fold_shaped<Real<Element, float>, (kMostMembers == 2 ? 8 : 8 / kMostMembers), kMostMembers,
-                true>(f);
+    fold_shaped<Real<Element, float>, 8 / kMostMembers, kMostMembers, true>(f);
   }
 };
 

@@ -33,8 +33,7 @@ static __device__ __noinline__ void conclude(const CollectiveArgs& args, bool re
 }
 
 // Only the signalling warp is at work here, beside those that commit the last step of a reduction.
-__device__ __forceinline__ void finish(const CollectiveArgs& args, uint32_t rounds,
-                                       bool succeeded) {
+__device__ __forceinline__ void finish(const CollectiveArgs& args, bool succeeded) {
   constexpr uint32_t kRedone = 1 << 16;
   const bool parted = args.take == kTakeParts;
   if (parted) __syncthreads();
@@ -47,8 +46,10 @@ __device__ __forceinline__ void finish(const CollectiveArgs& args, uint32_t roun
       count += parted ? add_acquire_release(finished, count) : atomicAdd(finished, count);
     if (count % kRedone == lane.used) {
       *finished = 0;
+      // After a redo or a timeout the count does not matter: the next call enters another view.
       CollectiveState& state = args.window->state;
-      state.rounds = lane.state.rounds + rounds;
+      state.rounds =
+          lane.state.rounds + (succeeded ? lane.steps + lane.relayed : 1) + hold_rounds();
       state.calls = lane.state.calls + 1;
       state.serial = lane.state.serial + 1;
       asks = succeeded && (count >= kRedone || lane.state.reports ||

@@ -17,34 +17,20 @@ from ranks import run_ranks
 PROGRAMS = pathlib.Path(__file__).parent / "programs"
 
 
-def lose_a_rank(me, victim):
-    x = torch.ones(1000, device=me.device)
-    dist.all_reduce(x)
-    dist.barrier()
-    if me.rank == victim:
-        me.die()
-    with pytest.raises(dist.DistBackendError, match=f"lost rank {victim}"):
-        dist.all_reduce(x, async_op=True).wait(timedelta(seconds=30))
-    with pytest.raises(dist.DistBackendError, match=f"lost rank {victim}"):
-        dist.recv(x, victim)
-
-
-@pytest.mark.kills
-def test_a_dead_rank_is_an_error_on_all_others(device):
-    run_ranks(lose_a_rank, 3, device, 0, dying=[0])
-
-
 def die_in_new_group(me):
+    dist.barrier()
     if me.rank == 2:
         me.die()
+    group = dist.new_group()
+    x = torch.ones(1)
     with pytest.raises(dist.DistBackendError, match="lost rank 2"):
-        dist.new_group()
-    me.announce(f"failed {me.rank}")
-    me.await_event(f"failed {1 - me.rank}")
+        dist.all_reduce(x, group=group)
+    dist.all_reduce(x, group=group)
+    assert (x.item(), dist.get_world_size(group)) == (4, 2)
 
 
 @pytest.mark.kills
-def test_a_peer_dies_during_new_group():
+def test_a_group_is_made_without_a_peer_that_dies():
     run_ranks(die_in_new_group, 3, dying=[2])
 
 

@@ -11,7 +11,10 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks, run_ranks
+from members import roll_call
+from ranks import GROUP_TIMEOUT, on_ranks, run_ranks
+
+from mooncake import pg
 
 BRIEFLY = timedelta(milliseconds=200)
 
@@ -34,6 +37,11 @@ def test_a_call_times_out_and_names_the_late_rank(me):
         with pytest.raises(dist.DistBackendError, match="timed out after 200ms waiting for rank 1"):
             all_reduce_and_finish(me, group)
     dist.barrier()
+    if me.rank == 1:
+        with pytest.raises(dist.DistBackendError, match=r"timed out .* rank 1"):
+            all_reduce_and_finish(me, group)
+    group.set_timeout(GROUP_TIMEOUT)
+    assert roll_call(me, group) == ([0, 1], [])
     dist.destroy_process_group(group)
 
 
@@ -110,6 +118,11 @@ WAITS = {
     "send": lambda me: dist.send(torch.ones(1), 1),
     "new_group": lambda me: dist.new_group(),
     "init": lambda me: me.init(),
+    "report": lambda me: pg.get_local_success(dist.barrier(async_op=True)),
+    "join": lambda me: pg.join_group(dist.new_group(pg_options=pg.MooncakeBackendOptions(2, True))),
+    "activate": lambda me: pg.activate_ranks(
+        dist.new_group([0], pg_options=pg.MooncakeBackendOptions(2)), [1]
+    ),
 }
 
 
@@ -131,8 +144,8 @@ def interrupt(me, wait):
 
 @pytest.mark.parametrize("wait", WAITS)
 def test_ctrl_c_ends_a_wait(wait):
-    # The group's own timeout would end it only after this one.
-    run_ranks(interrupt, 2, "cpu", wait, init=wait != "init", timeout_s=40)
+    # The wait's own timeout would end it only after this one.
+    run_ranks(interrupt, 2, "cpu", wait, init=wait != "init", timeout_s=25)
 
 
 @on_ranks(2, gpu=[])
@@ -191,3 +204,17 @@ def test_work_goes_on_while_a_rank_holds_the_gil(me):
         dist.all_reduce(x)
         os.close(os.open(released, os.O_WRONLY))
     assert set(x.tolist()) == {2}
+
+
+def hold_up_the_group(me):
+    roll_call(me)
+    pg.set_collective_timeout_us(500_000)
+    if me.rank == 1:
+        ctypes.PyDLL(None).usleep(1_500_000)
+        if me.device == "cuda":
+            torch.cuda._sleep(3_000_000_000)
+    assert roll_call(me) == ([0, 1], [])
+
+
+def test_a_rank_that_holds_the_gil_or_the_gpu_beyond_the_failure_timeout_stays_a_member(device):
+    run_ranks(hold_up_the_group, 2, device)

@@ -28,6 +28,7 @@ if not child:
     for use in (lambda: dist.all_reduce(x), dist.new_group, unfinished.wait):
         with pytest.raises(dist.DistBackendError, match="forked"):
             use()
+    assert dist.get_world_size() == 2
     dist.destroy_process_group()
     sys.exit(5)
 assert exit_status(child) == 5

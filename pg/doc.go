@@ -11,8 +11,9 @@
 // usable. A rank that refuses its own arguments fails its peers' call with a MismatchError. The
 // exception is host memory on a GPU handle, or the reverse: see [GroupConfig].
 //
-// After a [LostError], a [TimeoutError] or the end of its context, a collective's output is
-// undefined and the group is unusable: every later call on any rank fails at once.
+// A collective that returns a [LostError] has finished over the survivors, which all get that error
+// and go on. After a [TimeoutError] its output is undefined, and the group stays usable. A rank whose
+// context ends in a collective leaves the group. One that gets an [InactiveError] can [Group.Join].
 //
 // A GPU call that fails after it has returned gives its error to the first later call, Wait or
 // Synchronize that finds it. That later call is still enqueued, so the ranks stay in step.

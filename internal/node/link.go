@@ -86,9 +86,10 @@ func (n *Node) send(l *link, m message, file *os.File) {
 	}
 }
 
-// tell sends a team's message, which the peer reads once it knows as much of the log.
+// tell sends a team's message, which the peer reads once it knows as much of the log. One that is not
+// in the job gets none, since it would hold up the answers to its knocks.
 func (n *Node) tell(to membership.Member, m message, file *os.File) {
-	if n.machine != nil {
+	if n.machine != nil && n.present(to) {
 		m.Index = n.machine.Index()
 		n.send(n.links[to.ID], m, file)
 	}

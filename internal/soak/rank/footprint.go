@@ -25,6 +25,8 @@ var Slack = Footprint{
 }
 
 func measure() (Footprint, error) {
+	// A pool keeps what it holds through one collection.
+	runtime.GC()
 	debug.FreeOSMemory()
 	var heap runtime.MemStats
 	runtime.ReadMemStats(&heap)

@@ -8,7 +8,7 @@ import (
 )
 
 const (
-	arenaBytes = 32 << 20
+	arenaBytes = 16 << 20
 	alignment  = 256
 )
 
@@ -57,6 +57,14 @@ func allocate[T tensor.Element](m *memory, length int) array[T] {
 // part returns one of the equal parts that the array is cut into.
 func (a array[T]) part(index, length int) array[T] {
 	return array[T]{a.values[index*length:][:length], a.view.Slice(index*length, (index+1)*length)}
+}
+
+func (m *memory) copy(to, from tensor.View) error {
+	if m.onGPU() {
+		return gpu.Copy(m.stream, to, from)
+	}
+	copy(to.Bytes(), from.Bytes())
+	return nil
 }
 
 // run makes a call on the arrays, and waits for it. later returns the error of work that was only enqueued.

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/mooncake-go/mooncake/ep"
 	"github.com/mooncake-go/mooncake/pg"
 	"github.com/mooncake-go/mooncake/rendezvous"
 )
@@ -20,6 +21,7 @@ type process struct {
 	onHost, onDevice *memory
 	// subgroup is nil on a rank that has no place in it.
 	world, subgroup *team
+	buffer          *ep.Buffer
 	// step is 0 while the rank has yet to hear it from its peers.
 	step int32
 	// last is the world's last roll call, and gone the ranks that cannot answer the next as they are.
@@ -27,8 +29,9 @@ type process struct {
 	gone Set
 
 	// asked and left count the orders to leave.
-	asked atomic.Int32
-	left  int32
+	asked     atomic.Int32
+	left      int32
+	measuring atomic.Bool
 	// interrupt ends the step's waits for joiners.
 	interrupt atomic.Pointer[context.CancelFunc]
 	stalls    stalls
@@ -102,10 +105,8 @@ func (p *process) obey(orders <-chan os.Signal) {
 	for order := range orders {
 		if order == Leave {
 			p.asked.Add(1)
-		} else if footprint, err := measure(); err != nil {
-			p.report(Report{Failure: err.Error()})
 		} else {
-			p.report(Report{Footprint: footprint})
+			p.measuring.Store(true)
 		}
 	}
 }
@@ -144,6 +145,9 @@ func (p *process) open(ctx context.Context) (err error) {
 		if p.subgroup, err = p.newTeam("subgroup", subgroup); err != nil {
 			return err
 		}
+	}
+	if p.buffer, err = ep.NewBuffer(ctx, world, ep.Config{}); err != nil {
+		return err
 	}
 	world.Watch(func(event pg.Event) {
 		if interrupt := p.interrupt.Load(); interrupt != nil && !event.Active {

@@ -49,7 +49,12 @@ func (p *process) takeStep(ctx context.Context) error {
 	if own&(wantsOut|wantsSubgroup) == 0 {
 		p.report(Report{Step: &Step{Began: began, Left: int(p.left)}})
 	}
-	return nil
+	if !p.measuring.Swap(false) {
+		return nil
+	}
+	footprint, err := measure()
+	p.report(Report{Footprint: footprint})
+	return err
 }
 
 // changeMembers acts on the last roll call, and returns this rank's answer to the next.
@@ -102,6 +107,9 @@ func (p *process) changeWorld(ctx, calm context.Context) error {
 
 func (p *process) callRoll(ctx context.Context, own flags) error {
 	before := p.world.present
+	if p.step == 0 {
+		own |= joiner
+	}
 	r, lost, err := p.world.rollCall(ctx, own)
 	if err != nil {
 		return err
@@ -112,7 +120,10 @@ func (p *process) callRoll(ctx context.Context, own flags) error {
 	if alive := p.gone & r.with(here); alive != 0 {
 		return fmt.Errorf("%v answered a roll call after being reported lost", alive)
 	}
-	p.last, p.gone = r, 0
+	changed := r.with(joiner)|p.last.with(wantsOut) != 0
+	if p.last, p.gone = r, 0; changed {
+		return p.buffer.UpdateMembers(ctx, p.config.Device)
+	}
 	return nil
 }
 
@@ -160,8 +171,11 @@ func (p *process) useWorld(ctx context.Context) (err error) {
 	if err := p.world.collective(ctx, random); err != nil {
 		return err
 	}
-	if random.IntN(3) == 0 {
+	switch random.IntN(3) {
+	case 0:
 		p.gone, err = p.world.ring(ctx, random)
+	case 1:
+		p.gone, err = p.useExperts(ctx, random)
 	}
 	return err
 }

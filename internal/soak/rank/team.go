@@ -70,6 +70,7 @@ type flags int32
 
 const (
 	here flags = 1 << iota
+	joiner
 	wantsOut
 	inSubgroup
 	wantsSubgroup

@@ -1,9 +1,12 @@
 // Combine. A rank writes each of its experts' rows into the slot of the token's owner, at the row
 // of the choice that it answers. The owner sums a token's rows in the order of its choices. Its own
 // experts' rows are read in place, and with zero copy all rows are.
+//
+// A rank that has all stamps says that it holds. Its last block then waits for the peers' holds, or
+// for a redo that leaves out ranks which are gone, after which it sums again by itself.
 #include <cuda_bf16.h>
 
-#include "expert.cuh"
+#include "expert_wait.cuh"
 
 struct Terms {
   const uint4* rows[kMaxTopK];
@@ -16,7 +19,7 @@ static __shared__ const uint4* mapped_rows[kMaxRanks];
 
 // Between two launches the caller may overwrite x, so then even its own rows go through the slot.
 __device__ __forceinline__ bool reads_own_rows_in_place(const CombineArgs& args) {
-  return args.mapped || (args.call.sends && args.call.receives);
+  return args.call.mapped || (args.call.sends && args.call.receives);
 }
 
 __device__ __forceinline__ uint4* rows_in_slot(const ExpertArgs& args, int rank) {
@@ -32,7 +35,7 @@ __device__ __forceinline__ void send_first_rows(const ExpertArgs& args) {
   const int local = args.experts / args.size;
 #pragma unroll 1
   for (int i = blockIdx.x * kExpertThreads + threadIdx.x; i < args.experts;
-       i += gridDim.x * kExpertThreads) {
+       i += turn.blocks * kExpertThreads) {
     const int owner = i / local, expert = i % local;
     if (turn.active[owner] && owner != args.rank)
       table_of(args, owner)[args.rank * local + expert] = first_row(args, expert, owner);
@@ -64,6 +67,8 @@ __device__ __forceinline__ void send_rows(const CombineArgs& args, int rows) {
 #pragma unroll
     for (int i = 0; i < kDepth; ++i)
       if (i * kWarp < left) data[i] = __ldcs(from + i * kWarp);
+    // The owner may have gone on without this rank, and be using the slot for another call.
+    if (load_relaxed(&call.link->fence) > turn.era) return;
 #pragma unroll
     for (int i = 0; i < kDepth; ++i)
       if (i * kWarp < left) to[i * kWarp] = data[i];
@@ -81,10 +86,10 @@ __device__ __forceinline__ bool agree(const CombineArgs& args, uint64_t dispatch
     const uint64_t signature = load_relaxed(&signal.signature),
                    detail = load_relaxed(&signal.detail);
     const uint64_t rows_at = load_relaxed(&signal.rows_at);
-    const uint8_t* window = args.mapped ? args.mapped->windows[rank] : nullptr;
+    const uint8_t* window = call.mapped ? call.mapped->windows[rank] : nullptr;
     mapped_rows[rank] = reinterpret_cast<const uint4*>(window + rows_at);
     same &= signature == call.signature && detail == dispatch_call;
-    if (same && args.mapped && !window) {
+    if (same && call.mapped && !window) {
       // The peer had not reached this call when its memory was to be mapped.
       break_link(call.link, kFailedTimeout, rank);
       same = false;
@@ -103,7 +108,7 @@ __device__ __forceinline__ const uint4* find_row(const CombineArgs& args, int to
   if (id != route.expert || route.position < 0 || !turn.active[holder]) return nullptr;
   const int64_t row_vectors = call.hidden / 8;
   const bool own = holder == call.rank;
-  if (own ? !reads_own_rows_in_place(args) : !args.mapped)
+  if (own ? !reads_own_rows_in_place(args) : !call.mapped)
     return rows_in_slot(call, call.rank) + (token * call.top_k + route.first) * row_vectors;
   const unsigned row = route.position + (own ? first_row(call, route.expert % local, holder)
                                              : __ldcg(&table_of(call, call.rank)[route.expert]));
@@ -172,6 +177,23 @@ __device__ __forceinline__ void sum_rows(const CombineArgs& args) {
   }
 }
 
+__device__ __forceinline__ bool lacks_a_member(const ExpertArgs& args) {
+  bool lacks = false;
+#pragma unroll 1
+  for (int rank = threadIdx.x; rank < args.size; rank += kExpertThreads)
+    lacks |= turn.fates[rank] == kFateGone;
+  return __syncthreads_or(lacks) && turn.active[args.rank];
+}
+
+__device__ __forceinline__ Outcome close_attempt(const ExpertArgs& args, bool lacks) {
+  if (!lacks && !turn.has_others) return Outcome::kArrived;
+  const int members = __syncthreads_count(threadIdx.x < args.size && turn.active[threadIdx.x]);
+  if (threadIdx.x == 0) turn.block = 0, turn.blocks = 1;
+  // Two members need no holds: if one is lost, the other has nobody to disagree with.
+  if (!lacks && members <= 2 && args.size <= kExpertThreads) return Outcome::kArrived;
+  return await_ranks(args, {&Signal::held, turn.attempt, lacks}, args.rank);
+}
+
 extern "C" __global__ void __launch_bounds__(kExpertThreads, 2)
     combine(const __grid_constant__ CombineArgs args) {
   const ExpertArgs& call = args.call;
@@ -188,12 +210,12 @@ extern "C" __global__ void __launch_bounds__(kExpertThreads, 2)
   const bool usable = receipt.call && receipt.shape == call.shape &&
                       receipt.tokens == call.tokens && receipt.top_k == call.top_k;
   // A whole call that involves no other rank has nothing to send or stamp.
-  const bool alone = usable && call.sends && call.receives && !turn.others;
+  const bool alone = usable && call.sends && call.receives && !turn.has_others;
   if (call.sends && !alone) {
     if (!usable) {
       if (blockIdx.x == 0 && threadIdx.x == 0)
         report(call.link, {kReportOtherHandle, uint64_t(call.tokens), uint64_t(call.top_k)});
-    } else if (args.mapped) {
+    } else if (call.mapped) {
       send_first_rows(call);
     } else {
       send_rows(args, receipt.rows);
@@ -202,19 +224,24 @@ extern "C" __global__ void __launch_bounds__(kExpertThreads, 2)
   }
   if (!call.receives) return;
   if (!usable) return leave_turn(call);
-  if (turn.others) {
-    if (!await_ranks(call, &Signal::stamp, call.rank)) return;
-    if (blockIdx.x == 0) raise_flag(call, &Signal::held);
-    if (!agree(args, receipt.call)) {
-      if (blockIdx.x == 0 && threadIdx.x == 0) report_mismatch(call, receipt.call);
-      return leave_turn(call);
-    }
+  if (turn.has_others &&
+      await_ranks(call, {&Signal::stamp, turn.call}, call.rank) == Outcome::kBroken)
+    return;
+  bool agreed;
+  for (Outcome outcome = Outcome::kRedone; outcome != Outcome::kArrived;) {
+    const bool lacks = lacks_a_member(call);
+    if (turn.block == 0 && turn.has_others && !lacks) raise_flag(call, &Signal::held, turn.attempt);
+    agreed = !turn.has_others || agree(args, receipt.call);
+    if (agreed && !lacks) sum_rows(args);
+    if (turn.attempt == turn.call && !ends_last(call)) return;
+    if ((outcome = close_attempt(call, lacks)) == Outcome::kBroken) return;
   }
-  sum_rows(args);
-  if (!release_slot(call)) return;
+  release_slot(call, kFateLost);
   if (alone && threadIdx.x < kWarp) count_call(call);
-  // With zero copy the caller may overwrite its rows as soon as the kernel ends. Otherwise two
-  // members need no holds: if one is lost, the other has nobody to disagree with.
-  if (args.mapped || turn.others > 1)
-    await_ranks(call, args.mapped ? &Signal::released : &Signal::held, call.rank);
+  if (threadIdx.x == 0 && !agreed) report_mismatch(call, receipt.call);
+  if (threadIdx.x == 0 && turn.attempt != turn.call && !call.active)
+    report(call.link, {kReportLoss});
+  // With zero copy the caller may overwrite its rows as soon as the kernel ends.
+  if (call.mapped && agreed && turn.has_others)
+    await_ranks(call, {&Signal::released, turn.call}, call.rank);
 }

@@ -9,6 +9,7 @@ static __shared__ uint32_t sizes[kMaxRanks];
 static __shared__ int most_tokens;
 
 // Fills `starts` and `sizes` from the stamped slots. Returns whether all ranks made the same call.
+// What comes from a slot is kept in bounds, since it is reused under a rank that was evicted.
 __device__ __forceinline__ bool read_counts(const ExpertArgs& args) {
   const int local = args.experts / args.size;
   bool same = true;
@@ -20,14 +21,16 @@ __device__ __forceinline__ bool read_counts(const ExpertArgs& args) {
     if (!turn.active[source]) continue;
     const uint64_t detail = load_relaxed(&signal_from(args, source).detail);
     same &= load_relaxed(&signal_from(args, source).signature) == args.signature;
-    sizes[source] = detail;
-    atomicMax(&most_tokens, int(detail >> 8));
+    const uint32_t tokens = min(uint32_t(detail) >> 8, uint32_t(args.max_tokens));
+    sizes[source] = tokens << 8 | min(uint32_t(detail) & 0xff, uint32_t{kMaxTopK});
+    atomicMax(&most_tokens, int(tokens));
   }
 #pragma unroll 1
   for (int i = threadIdx.x; i < args.experts; i += kExpertThreads) {
     const int source = i / local, expert = i % local;
-    starts[expert * args.size + source] =
+    const uint32_t count =
         turn.active[source] ? __ldcg(&table_of(args, source)[args.rank * local + expert]) : 0;
+    starts[expert * args.size + source] = min(count, uint32_t(args.max_tokens));
   }
   if (!__syncthreads_and(same)) return false;
   if (threadIdx.x < kWarp) {
@@ -56,7 +59,7 @@ __device__ __forceinline__ bool read_counts(const ExpertArgs& args) {
 // A failed dispatch has no rows, which is safe for code that has not seen its error.
 __device__ __forceinline__ void write_layout(const DispatchArgs& args, bool succeeded) {
   const ExpertArgs& call = args.call;
-  if (blockIdx.x != gridDim.x - 1 || !call.signature) return;
+  if (blockIdx.x != turn.blocks - 1 || !call.signature) return;
   const auto start = [=](int i) { return succeeded ? starts[i] : 0; };
 #pragma unroll 1
   for (int i = threadIdx.x; i < call.experts; i += kExpertThreads) {
@@ -90,7 +93,9 @@ __device__ __forceinline__ void expand(const DispatchArgs& args, const Task& tas
   const ExpertArgs& call = args.call;
   const int local = call.experts / call.size, capacity = call.size * call.max_tokens;
   const int expert = route.expert - call.rank * local;
-  const bool takes = expert >= 0 && expert < local && route.first == k;
+  const int range = expert * call.size + task.source;
+  const bool takes = expert >= 0 && expert < local && route.first == k &&
+                     unsigned(route.position) < unsigned(starts[range + 1] - starts[range]);
   unsigned takers = __ballot_sync(~0u, takes);
   if (!takers) return;
 
@@ -111,7 +116,7 @@ __device__ __forceinline__ void expand(const DispatchArgs& args, const Task& tas
 
   int row = 0;
   if (takes) {
-    const int number = starts[expert * call.size + task.source] + route.position;
+    const int number = starts[range] + route.position;
     row = number - starts[expert * call.size];
     if (task.piece == 0) {
       const uint32_t place = (task.token * task.top_k + k) << kReturnRankBits | task.source;
@@ -163,8 +168,8 @@ extern "C" __global__ void __launch_bounds__(kExpertThreads, 2)
   if (call.sends) {
     bool wrong = false;
     if (call.signature) {
-      const int copiers = max(1, int(gridDim.x) - 1);
-      if (blockIdx.x == gridDim.x - 1) wrong = send_routes(call);
+      const int copiers = max(1, turn.blocks - 1);
+      if (blockIdx.x == turn.blocks - 1) wrong = send_routes(call);
       if (blockIdx.x < copiers) send_rows(args, copiers);
     }
     stamp_call(call, wrong, call.tokens << 8 | call.top_k);
@@ -172,7 +177,8 @@ extern "C" __global__ void __launch_bounds__(kExpertThreads, 2)
   if (!call.signature) return leave_turn(call);
   if (!call.receives) return;
   // This rank's own stamp is awaited too: it says that all of its blocks have sent.
-  if (!await_ranks(call, &Signal::stamp, -1)) return write_layout(args, false);
+  if (await_ranks(call, {&Signal::stamp, turn.call}, -1) == Outcome::kBroken)
+    return write_layout(args, false);
   const bool agreed = read_counts(call);
   write_layout(args, agreed);
   if (agreed) {
@@ -180,5 +186,5 @@ extern "C" __global__ void __launch_bounds__(kExpertThreads, 2)
   } else if (blockIdx.x == 0 && threadIdx.x == 0 && signal_from(call, call.rank).signature) {
     report_mismatch(call, 0);
   }
-  release_slot(call);
+  if (ends_last(call)) release_slot(call, kFateGone);
 }

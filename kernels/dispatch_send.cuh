@@ -4,7 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
 
-#include "expert.cuh"
+#include "expert_wait.cuh"
 
 constexpr int kChannelsPerScale = 128;
 constexpr int kPickWords = kMaxExperts;

@@ -1,8 +1,7 @@
 // What dispatch and combine share: a call's turn in its slot, and its signals to the peers.
 //
 // A call waits until its peers have released the slot, sends, and stamps. It then waits for their
-// stamps, says that it holds, receives, and releases. A launch runs the first half, the second, or
-// both.
+// stamps, receives, and releases. A launch runs the first half, the second, or both.
 //
 // A call is over in microseconds and its code is seldom in cache, so loops stay rolled unless that
 // costs loads in flight.
@@ -16,21 +15,30 @@ constexpr int kBlockWarps = kExpertThreads / kWarp;
 // How many 16-byte loads a thread has in flight.
 constexpr int kDepth = 8;
 
+enum class Outcome { kArrived, kRedone, kBroken };
+
 struct Turn {
+  // A rank that was given up has no window.
   ExpertWindow* windows[kMaxRanks];
-  bool active[kMaxRanks];
-  uint64_t call, stamp;
+  bool active[kMaxRanks], awaited[kMaxRanks];
+  uint8_t fates[kMaxRanks];
+  Ranks missing;
+  uint64_t call, era, attempt;
   int slot;
-  // How many active peers there are, counting at least up to two.
-  int others;
+  // This block's place among those that share the work. Block 0 leads.
+  int block, blocks;
+  bool has_others;
+  Outcome outcome;
 };
 
 static __shared__ Turn turn;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
 // Neighbouring warps are in different blocks, so that a small call spreads over the GPU.
-__device__ __forceinline__ int grid_warp() { return threadIdx.x / kWarp * gridDim.x + blockIdx.x; }
-__device__ __forceinline__ int grid_warps() { return gridDim.x * kBlockWarps; }
+__device__ __forceinline__ int grid_warp() {
+  return threadIdx.x / kWarp * turn.blocks + turn.block;
+}
+__device__ __forceinline__ int grid_warps() { return turn.blocks * kBlockWarps; }
 __device__ __forceinline__ int divide_up(int size, int unit) { return (size + unit - 1) / unit; }
 
 __device__ __forceinline__ uint8_t* slot_of(const ExpertArgs& args, int rank) {
@@ -84,59 +92,14 @@ struct Pieces {
   }
 };
 
-// Returns whether the launch's own call is the one in the slot of that number.
-__device__ __forceinline__ bool has_slot(const ExpertArgs& args, uint64_t call) {
-  return args.window->tickets[call % kExpertSlots] == args.ticket;
-}
-
-// Fills `turn`, and before a send waits until the slot is free. Returns false if the link is
-// broken, or if the call to receive is gone.
-__device__ __forceinline__ bool begin_turn(const ExpertArgs& args) {
-  bool ready = true;
-  int others = 0;
-#pragma unroll 1
-  for (int rank = threadIdx.x; rank < args.size; rank += kExpertThreads) {
-    for (int slot = 0; slot < kExpertSlots; ++slot) prefetch_l2(&args.window->signals[slot][rank]);
-    const uint64_t last = args.window->calls;
-    const uint64_t call = args.sends ? last + 1 : has_slot(args, last) ? last : last - 1;
-    const uint64_t stamp = call;
-    const int slot = call % kExpertSlots;
-    uint8_t* window = args.link->windows[rank];
-    bool active = !args.active || ((args.active[rank] != 0) & (args.active[args.rank] != 0));
-    ready &= !load_relaxed(&args.link->broken);
-    if (ready && !args.sends && !has_slot(args, call)) {
-      if (args.signature && blockIdx.x == 0 && rank == 0) report(args.link, {kReportOverwritten});
-      ready = false;
-    }
-    const bool was_active[] = {!args.window->left_out[0][rank], !args.window->left_out[1][rank]};
-    const bool used_slot = slot ? was_active[1] : was_active[0];
-    // A refusal has no mask that it can trust, and so keeps that of the call before it.
-    if (!args.signature) active = slot ? was_active[0] : was_active[1];
-    if (!args.sends) active = used_slot;
-    active &= window != nullptr;
-    turn.windows[rank] = reinterpret_cast<ExpertWindow*>(window);
-    turn.active[rank] = active;
-    if (rank == 0) turn.call = call, turn.stamp = stamp, turn.slot = slot;
-    if (!window || rank == args.rank) continue;
-    others += active;
-    // Those who took part in the slot's last call may still be reading it, active now or not.
-    if (ready && args.sends && call > kExpertSlots && (active || used_slot))
-      ready = await_flag(args.link, rank, &args.window->signals[slot][rank].released,
-                         stamp - kExpertSlots, args.limit_nanos);
-  }
-  others = __syncthreads_count(others > 0) + (args.size > kExpertThreads);
-  if (threadIdx.x == 0) turn.others = others;
-  return __syncthreads_and(ready);
-}
-
 // One warp counts the call, once every block has begun its turn.
 __device__ __forceinline__ void count_call(const ExpertArgs& args) {
 #pragma unroll 1
   for (int rank = threadIdx.x; rank < args.size; rank += kWarp)
-    args.window->left_out[turn.slot][rank] = !turn.active[rank];
+    args.window->state.left_out[turn.slot][rank] = !turn.active[rank];
   if (threadIdx.x == 0) {
-    args.window->tickets[turn.slot] = args.ticket;
-    args.window->calls = turn.call;
+    args.window->state.tickets[turn.slot] = args.ticket;
+    args.window->state.calls = turn.call;
   }
 }
 
@@ -148,9 +111,9 @@ __device__ __forceinline__ void stamp_call(const ExpertArgs& args, bool refuse, 
   const uint32_t own = __syncthreads_or(refuse) ? 1 + kRefusal : 1;
   if (threadIdx.x >= kWarp) return;
   uint32_t sent = 0;
-  if (threadIdx.x == 0) sent = add_acquire_release(&args.window->blocks_sent, own) + own;
+  if (threadIdx.x == 0) sent = add_acquire_release(&args.window->state.blocks_sent, own) + own;
   sent = __shfl_sync(~0u, sent, 0);
-  if (sent % kRefusal != gridDim.x) return;
+  if (sent % kRefusal != turn.blocks) return;
   __syncwarp();
 #pragma unroll 1
   for (int rank = threadIdx.x; rank < args.size; rank += kWarp) {
@@ -159,57 +122,52 @@ __device__ __forceinline__ void stamp_call(const ExpertArgs& args, bool refuse, 
     store_relaxed(&signal.signature, sent < kRefusal ? args.signature : 0);
     store_relaxed(&signal.detail, detail);
     store_relaxed(&signal.rows_at, rows_at);
-    if (turn.others) {
-      store_release(&signal.stamp, turn.stamp);
+    if (turn.has_others) {
+      store_release(&signal.stamp, turn.call);
     } else {
       // Only this GPU reads the stamp, and a fence that stays on it is cheaper.
       __threadfence();
-      store_relaxed(&signal.stamp, turn.stamp);
+      store_relaxed(&signal.stamp, turn.call);
     }
   }
-  if (threadIdx.x == 0) args.window->blocks_sent = 0;
+  if (threadIdx.x == 0) args.window->state.blocks_sent = 0;
   count_call(args);
 }
 
-// Waits for one flag of every active rank but `except`. Returns false if the link is broken.
-__device__ __forceinline__ bool await_ranks(const ExpertArgs& args, uint64_t Signal::* flag,
-                                            int except) {
-  bool arrived = true;
-#pragma unroll 1
-  for (int rank = threadIdx.x; rank < args.size; rank += kExpertThreads)
-    if (turn.active[rank] && rank != except)
-      arrived &= await_flag(args.link, rank, &(signal_from(args, rank).*flag), turn.stamp,
-                            args.limit_nanos);
-  return __syncthreads_and(arrived);
-}
-
 // Raises a flag that publishes no data. Ranks that are left out get it too, since they may be back.
-__device__ __forceinline__ void raise_flag(const ExpertArgs& args, uint64_t Signal::* flag) {
+__device__ __forceinline__ void raise_flag(const ExpertArgs& args, uint64_t Signal::* flag,
+                                           uint64_t value) {
 #pragma unroll 1
   for (int rank = threadIdx.x; rank < args.size; rank += kExpertThreads)
-    if (turn.windows[rank]) store_relaxed(&(signal_to(args, rank).*flag), turn.stamp);
+    if (turn.windows[rank]) store_relaxed(&(signal_to(args, rank).*flag), value);
 }
 
-// Ends the block's receive. The last block releases the slot, and returns true. No fence is needed:
-// every load from the slot has delivered its value to a store that precedes the barrier.
-__device__ __forceinline__ bool release_slot(const ExpertArgs& args) {
+// Ends the block's receive, and returns whether it is the last. No fence is needed: every load from
+// the slot has delivered its value to a store that precedes the barrier.
+__device__ __forceinline__ bool ends_last(const ExpertArgs& args) {
   __syncthreads();
-  const uint32_t last = gridDim.x - 1;
-  if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(&args.window->blocks_ended, last) == last))
-    return false;
-  raise_flag(args, &Signal::released);
-  return true;
+  const uint32_t last = turn.blocks - 1;
+  return __syncthreads_or(threadIdx.x == 0 &&
+                          atomicInc(&args.window->state.blocks_ended, last) == last);
+}
+
+// The last block frees the slot, and takes ranks with that fate or a worse one out of the mask.
+__device__ __forceinline__ void release_slot(const ExpertArgs& args, uint32_t fate) {
+  raise_flag(args, &Signal::released, turn.call);
+#pragma unroll 1
+  for (int rank = threadIdx.x; rank < args.size; rank += kExpertThreads)
+    if (args.active && turn.fates[rank] >= fate) args.active[rank] = 0;
 }
 
 // Ends a call that this rank has refused or dropped, without waiting for its peers.
 __device__ __forceinline__ void leave_turn(const ExpertArgs& args) {
-  if (release_slot(args)) raise_flag(args, &Signal::held);
+  if (ends_last(args)) raise_flag(args, &Signal::released, turn.call);
 }
 
 // Reports the first wrong id that any thread finds in a call.
 static __device__ __noinline__ void report_id(const ExpertArgs& args, uint64_t what, uint64_t token,
                                               uint64_t id, uint64_t expected) {
-  auto* faulted = reinterpret_cast<unsigned long long*>(&args.window->faulted);
+  auto* faulted = reinterpret_cast<unsigned long long*>(&args.window->state.faulted);
   if (atomicExch(faulted, turn.call) != turn.call) report(args.link, {what, token, id, expected});
 }
 

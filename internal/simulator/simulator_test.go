@@ -27,7 +27,10 @@ func sweep(t *testing.T, simulate func(Options) error) {
 
 func TestMembership(t *testing.T) { sweep(t, Membership) }
 
-func TestCommit(t *testing.T) { sweep(t, Commit) }
+func TestCommit(t *testing.T) {
+	t.Parallel()
+	sweep(t, Commit)
+}
 
 func TestSeedReplays(t *testing.T) {
 	for _, simulate := range []func(Options) error{Membership, Commit} {

@@ -71,7 +71,10 @@ var membershipSlips = []slip{
 	{"an own stall counts against others", []edit{{"membership/health.go", "p.quietSince = min(since, m.now)", "_ = since"}}},
 }
 
-func TestCommitSlipsAreCaught(t *testing.T) { catch(t, "TestCommit", 20000, commitSlips) }
+func TestCommitSlipsAreCaught(t *testing.T) {
+	t.Parallel()
+	catch(t, "TestCommit", 20000, commitSlips)
+}
 
 func TestMembershipSlipsAreCaught(t *testing.T) {
 	if !*allSlips {

@@ -39,6 +39,9 @@ func requireSum(t *testing.T, g *pg.Group) {
 func TestAThousandLiveGroupsKeepNoDescriptorOrGoroutine(t *testing.T) {
 	ranktest.Processes(t, 2, func(r *ranktest.Rank) {
 		requireSum(r.T, r.World)
+		// Making a group does not wait for the peer's windows, and a call does.
+		peer := 1 - r.World.Rank()
+		waitAll(r, pg.ISend(r.Ctx, r.World, []int{1}, peer, 0), pg.IRecv(r.Ctx, r.World, []int{0}, peer, 0))
 		before := measure(r.T)
 		r.Meet("measured")
 		var groups []*pg.Group

@@ -17,7 +17,7 @@ say = @echo '==> $(1)'
 .PHONY: demo test soak install lint gpu-pack
 
 demo: install
-	$(call say,Running an expert-parallel MoE layer)
+	$(call say,Running an expert-parallel MoE layer and killing its rank 0)
 	$(PYTHON) examples/moe_layer.py
 
 test: install

@@ -33,7 +33,7 @@ def swiglu(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
 
 def worst_error(actual: Tensor, expected: Tensor) -> float:
     """Return the largest relative error of a token on any rank."""
-    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=1e-9)
     worst = errors.max()
     dist.all_reduce(worst, dist.ReduceOp.MAX)
     return float(worst)
@@ -48,13 +48,14 @@ class ParallelExperts(nn.Module):
         self.gate_up = gate_up.chunk(buffer.group_size)[buffer.rank].clone()
         self.down = down.chunk(buffer.group_size)[buffer.rank].clone()
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, active: Tensor | None = None) -> Tensor:
+        """A rank that is lost is set to 0 in `active`, and its experts drop out of the sums."""
         rows, counts, handle, _, _ = self.buffer.dispatch(
-            x, ids, None, self.max_tokens, self.num_experts, NO_TIMEOUT, use_fp8=False
+            x, ids, active, self.max_tokens, self.num_experts, NO_TIMEOUT, use_fp8=False
         )
         assert isinstance(rows, Tensor)
         results = self.run_local(rows, counts)
-        return self.buffer.combine(results, ids, weights.float(), None, NO_TIMEOUT, handle)[0]
+        return self.buffer.combine(results, ids, weights.float(), active, NO_TIMEOUT, handle)[0]
 
     def run_local(self, rows: Tensor, counts: Tensor) -> Tensor:
         if rows.is_cuda:

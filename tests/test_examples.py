@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -50,10 +51,14 @@ def test_qwen3_moe(device):
     assert "wrong routing, on purpose: logits differ" in output
 
 
-@pytest.mark.whole_gpu
+@pytest.mark.kills
 def test_moe_layer(device):
-    output = output_of([sys.executable, EXAMPLES / "moe_layer.py", "--device", device])
+    path = f"{go_program('cmd/mooncake').parent}{os.pathsep}{os.environ['PATH']}"
+    output = output_of([sys.executable, EXAMPLES / "moe_layer.py", "--device", device], [{"PATH": path}])
     assert output.count("ms   matches") == 2
+    assert "Without its experts, the result matches" in output
+    assert re.search(r"The others served [1-9]\d* more batches", output)
+    assert "With all experts, the result matches" in output
 
 
 def go_command(device):
@@ -73,3 +78,14 @@ def test_go_with_its_own_store(device):
     job = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     output = output_of(go_command(device), [job | {"RANK": str(rank)} for rank in range(3)])
     assert_go_ranks_finished(output, 3, device)
+
+
+def test_go_survives_a_kill():
+    launcher = [go_program("cmd/mooncake"), "run", "-n", "3", "--respawn"]
+    assert sorted(output_of([*launcher, go_program("examples/go/survive")]).splitlines()) == [
+        "rank 0 counts 3 ranks again",
+        "rank 1 counts 3 ranks again",
+        "rank 1 lost [0] and counts 2 ranks",
+        "rank 2 counts 3 ranks again",
+        "rank 2 lost [0] and counts 2 ranks",
+    ]

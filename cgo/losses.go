@@ -84,10 +84,3 @@ func (l *losses) add(err error) {
 		l.all = lost.With(l.all)
 	}
 }
-
-func (l *losses) ranks() []int {
-	if l.all == nil {
-		return nil
-	}
-	return l.all.Ranks
-}

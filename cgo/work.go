@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -35,7 +36,7 @@ func newWork(group C.mooncake_handle, b *C.mooncake_batch) *work {
 
 // raised returns what the caller gets of an error of the work. A work has one error, and keeps it.
 func (w *work) raised(err error) error {
-	if !w.silent || !hasResult(w.group, err) || err == nil {
+	if !w.silent || err == nil || !hasResult(w.group, err) {
 		return err
 	}
 	w.settling.Do(func() { w.outcome = silence(w.group, err, w.onGPU) })
@@ -126,18 +127,20 @@ func mooncake_work_report(handle C.mooncake_handle, report *C.mooncake_report) C
 	if !done {
 		return statusOf(waited)
 	}
-	lost := w.losses
-	if w.from == w.to {
-		lost.add(err)
-	} else {
-		// On a GPU, a loss goes to whichever call first finds it.
-		lost = losses{w.group.LostBetween(w.from, w.to)}
-		if lossOf(w.group, err) != nil {
-			err = nil
+	lost := cmp.Or(w.losses.all, w.Lost())
+	if w.from != w.to {
+		lost = w.group.LostBetween(w.from, w.to)
+	}
+	if lost == nil && lossOf(w.group, err) != nil {
+		// It is that of another GPU call, and goes to whichever call first finds it.
+		if err = w.raised(err); err != nil {
+			return statusOf(err)
 		}
 	}
-	report.succeeded = err == nil && lost.all == nil
-	report.capacity, report.lost = C.int64_t(w.group.Capacity()), exportRanks(lost.ranks())
+	report.succeeded, report.capacity = err == nil && lost == nil, C.int64_t(w.group.Capacity())
+	if report.lost = (C.mooncake_ranks{}); lost != nil {
+		report.lost = exportRanks(lost.Ranks)
+	}
 	return statusOf(nil)
 }
 

@@ -65,7 +65,10 @@ REFUSALS = {
     "fp8": (lambda x: dist.all_reduce(x.view(torch.float8_e4m3fn)), "float8_e4m3fn"),
     "mixed dtypes": (lambda x: dist.all_gather_into_tensor(x, x[:3].int()), "int32 and float32"),
     "shape": (lambda x: dist.all_gather_into_tensor(x, x[:2].clone()), "shapes do not fit"),
-    "list length": (lambda x: dist.all_gather([x], x.clone()), "1 entries, but the group has 2 ranks"),
+    "list length": (
+        lambda x: dist.all_gather(list(x.view(3, 2)), x[:2].clone()),
+        "3 entries, but .* 2 ranks",
+    ),
     "splits": (lambda x: dist.all_to_all_single(x, x.clone(), [3, 3], [3, 4]), r"\[3 4\] do not add up"),
     "root": (lambda x: dist.group.WORLD.broadcast([x], with_root(7)).wait(), "rank 7"),
     "several tensors": (lambda x: dist.group.WORLD.allreduce([x, x]), "not a list of 2"),

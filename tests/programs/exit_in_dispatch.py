@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -43,7 +42,10 @@ if rank == 1:
 if peer == "paused":
     dispatch(range(11))
 else:
-    with pytest.raises(dist.DistBackendError, match="rank 1"):
-        dispatch(itertools.count())
+    dispatch(iter(lambda: mooncake.pg.get_num_synced_ranks(dist.group.WORLD), 1))
+    active = torch.ones(2, dtype=torch.int32, device=device)
+    rows, _, handle, *_ = buffer.dispatch(x, ids, active, 4, 4, -1, use_fp8=False)
+    buffer.combine(rows, ids, torch.ones(4, 2, device=device), active, -1, handle)
+    assert active.tolist() == [1, 0]
 assert os.waitstatus_to_exitcode(os.waitpid(leaver, 0)[1]) == 7
 print("ok")

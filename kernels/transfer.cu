@@ -3,123 +3,161 @@
 // kernels running side by side, which CUDA does not promise.
 #include "transfer.cuh"
 
+// One thread shows the transfer as unfinished, and returns the name of its peer, or 0 if that is
+// lost.
+__device__ uint64_t announce(const TransferArgs& args) {
+  store_relaxed(&args.board->seats[args.seat], 2 * args.transfer.serial + 1);
+  if (args.transfer.peer_name) return args.transfer.peer_name;
+  // The host ends a route before it looks for transfers that may still read that window.
+  __threadfence_system();
+  return load_acquire(&args.board->routes[args.transfer.peer].name);
+}
+
 // One block. The host runs posts one after another.
 extern "C" __global__ void transfer_post(const __grid_constant__ TransferArgs args) {
-  TransferWindow& window = window_of(args, args.rank);
+  TransferState& state = *args.state;
   const Transfer& posted = args.transfer;
+  Seat& seat = state.seats[args.seat];
+  Offers& offers = offers_in(state.window.memory, posted.peer);
   __shared__ unsigned long long latest;
-  if (threadIdx.x == 0) latest = 0;
-  __syncthreads();
-  for (int at = threadIdx.x; !posted.sending && at < window.seats_used; at += blockDim.x) {
-    const Transfer& earlier = window.seats[at].transfer;
-    if (!earlier.sending && earlier.peer == posted.peer && earlier.tag == posted.tag)
-      atomicMax(&latest, window.seats[at].ticket * kMaxTransfers + at);
+  __shared__ uint64_t name, reader;
+  __shared__ bool unjoined;
+  if (threadIdx.x == 0) {
+    latest = name = reader = 0;
+    const bool broken = all_fail(state);
+    if ((unjoined = load_relaxed(&seat.lanes_left))) fail_all(args, kMishapUnjoined, posted);
+    if (!unjoined) name = announce(args);
+    if (broken) name = 0;
+    if (name) reader = offers.reader;
   }
   __syncthreads();
-  if (threadIdx.x != 0 || load_relaxed(&args.link->broken)) return;
+  if (unjoined) return;
+  if (name > reader) clear_terms(offers.seats);
+  for (int at = threadIdx.x; !posted.sending && at < state.seats_used; at += blockDim.x) {
+    const Transfer& earlier = state.seats[at].transfer;
+    if (!earlier.sending && earlier.peer == posted.peer && earlier.tag == posted.tag)
+      atomicMax(&latest, state.seats[at].ticket * kMaxTransfers + at);
+  }
+  __syncthreads();
+  if (threadIdx.x != 0) return;
 
-  Seat& seat = window.seats[args.seat];
-  if (load_relaxed(&seat.lanes_left)) return break_link(args.link, kFailedUnjoined, posted.peer);
-  const uint64_t ticket = window.tickets + 1, used = max(window.seats_used, args.seat + 1ul);
-  store_relaxed(&window.seats_used, used);
+  // The peer reads the offers only once a lane has connected, which follows this post.
+  if (name > reader) offers.reader = name, offers.offered = 0;
+  const bool offering = posted.sending && name && name >= reader;
+  const uint64_t ticket = state.tickets + 1, used = max(state.seats_used, args.seat + 1ul);
+  store_relaxed(&state.seats_used, used);
   store_relaxed(&seat.ticket, ticket);
   seat.transfer = posted;
+  seat.transfer.peer_name = name;
   seat.after_ticket = latest / kMaxTransfers;
   seat.after = latest % kMaxTransfers;
-  seat.lanes_left = args.lanes;
-  atomicAdd(&window.unfinished, 1);
-  store_relaxed(&args.board->seats[args.seat], 2 * posted.serial + 1);
-  Pair& theirs = pair_in(window_of(args, posted.peer), args.rank);
-  if (posted.sending) {
-    write_terms(theirs.offers[args.seat], {0, posted.bytes, posted.tag, posted.dtype});
-    store_relaxed(&theirs.offers[args.seat].ticket, ticket);
-    store_relaxed(&theirs.seats_used, used);
+  seat.lanes_left = state.window.lanes;
+  seat.lost = 0;
+  atomicAdd(&state.unfinished, 1);
+  if (offering) {
+    write_terms(offers.seats[args.seat], {0, posted.bytes, posted.tag, posted.dtype});
+    store_relaxed(&offers.seats[args.seat].ticket, ticket);
+    store_relaxed(&offers.seats_used, used);
   }
   __threadfence_system();
-  store_relaxed(&window.tickets, ticket);
-  if (posted.sending) store_relaxed(&theirs.offered, ticket);
+  store_relaxed(&state.tickets, ticket);
+  if (offering) store_relaxed(&offers.offered, ticket);
 }
 
 // Whether this block may end. Blocks in the background end together, or a lane would go unserved.
-__device__ bool may_end(const TransferArgs& args, TransferWindow& window) {
-  if (load_relaxed(&args.link->broken)) return true;
+__device__ bool may_end(const TransferArgs& args, TransferState& state) {
   if (args.seat < 0) {
-    if (load_relaxed(&window.unfinished) == 0)
-      store_relaxed(&window.dismissed, args.transfer.serial);
-    return load_relaxed(&window.dismissed) == args.transfer.serial;
+    if (load_relaxed(&state.unfinished) == 0) store_relaxed(&state.dismissed, args.transfer.serial);
+    return load_relaxed(&state.dismissed) == args.transfer.serial;
   }
-  const Seat& seat = window.seats[args.seat];
+  const Seat& seat = state.seats[args.seat];
   const uint64_t ticket = load_relaxed(&seat.ticket);
-  return load_acquire(&window.shares[blockIdx.x][args.seat].done) >= ticket ||
+  return load_acquire(&state.shares[blockIdx.x][args.seat].done) >= ticket ||
          load_relaxed(&seat.transfer.serial) != args.transfer.serial;
 }
 
 // The posts that the block knows of.
 static __shared__ uint64_t tickets_known, seats_known;
 
-__device__ void learn_posts(TransferWindow& window) {
-  tickets_known = load_acquire(&window.tickets);
-  seats_known = load_relaxed(&window.seats_used);
+__device__ void learn_posts(TransferState& state) {
+  tickets_known = load_acquire(&state.tickets);
+  seats_known = load_relaxed(&state.seats_used);
 }
 
 // The last warp looks out for new posts and for the end. The other threads watch the seats.
 constexpr int kWatchers = kLaneThreads - kWarpThreads;
 
-template <class Visit>
-__device__ void for_own_unfinished_seats(TransferWindow& window, Visit visit) {
-  for (int at = threadIdx.x; at < seats_known; at += kWatchers) {
-    const uint64_t ticket = load_relaxed(&window.seats[at].ticket);
-    if (ticket <= tickets_known && ticket > window.shares[blockIdx.x][at].done) visit(at);
-  }
+struct Task {
+  uint16_t seat;
+  Action action;
+};
+
+static __shared__ Task tasks[kMaxTransfers];
+static __shared__ int task_count;
+static __shared__ volatile bool stirred;
+
+// Waits until any thread has found a task. `polls` runs on, so that a loss is seen amid other
+// traffic. Only this wait is timed: every other in the kernel ends when it does.
+__device__ void watch_seats(const TransferArgs& args, TransferState& state, unsigned& polls) {
+  constexpr unsigned kPollsPerThoroughLook = 128;
+  uint64_t began = 0;
+  do {
+    const bool thorough = ++polls % kPollsPerThoroughLook == 0;
+    int awaited = -1;
+    for (int at = threadIdx.x; at < seats_known; at += kWatchers) {
+      const uint64_t ticket = load_relaxed(&state.seats[at].ticket);
+      if (ticket > tickets_known || ticket <= state.shares[blockIdx.x][at].done) continue;
+      awaited = at;
+      if (const Action action = Mover(args, at).next_action(thorough))
+        tasks[atomicAdd(&task_count, 1)] = {uint16_t(at), action}, stirred = true;
+    }
+    if (awaited < 0) return;
+    if (!thorough || stirred) continue;
+    const uint64_t now = clock_nanos();
+    if (!began) began = now;
+    if (now - began > load_relaxed(&args.board->timeout_nanos))
+      fail_all(args, kMishapTimeout, args.seat < 0 ? state.seats[awaited].transfer : args.transfer);
+  } while (!stirred);
 }
 
-// Waits for something to do, and does it. Returns false at the end. Only waits for peers are timed:
-// every other wait in this kernel ends when one of those does.
-__device__ bool serve(const TransferArgs& args, TransferWindow& window) {
-  __shared__ uint16_t ready[kMaxTransfers];
-  __shared__ int ready_count;
-  __shared__ volatile bool stirred;
-  if (threadIdx.x == 0) ready_count = 0, stirred = false;
+// Waits for something to do, and does it. Returns false at the end.
+__device__ bool serve(const TransferArgs& args, TransferState& state, unsigned& polls) {
+  if (threadIdx.x == 0) task_count = 0, stirred = false;
   __syncthreads();
   bool ending = false, new_posts = false;
   if (threadIdx.x == kWatchers) {
     do {
-      new_posts = load_relaxed(&window.tickets) != tickets_known;
-      ending = may_end(args, window);
+      new_posts = load_relaxed(&state.tickets) != tickets_known;
+      ending = may_end(args, state);
     } while (!ending && !new_posts && !stirred);
     stirred = true;
   } else if (threadIdx.x < kWatchers) {
-    int peer = -1;
-    for_own_unfinished_seats(window, [&](int at) {
-      if (peer < 0 || at == args.seat) peer = window.seats[at].transfer.peer;
-    });
-    ending = peer >= 0 && !await(args.link, peer, [&] {
-               for_own_unfinished_seats(window, [&](int at) {
-                 if (Mover(args, window, at).can_advance())
-                   ready[atomicAdd(&ready_count, 1)] = at, stirred = true;
-               });
-               return bool(stirred);
-             });
+    watch_seats(args, state, polls);
   }
   if (__syncthreads_or(ending)) return false;
-  if (new_posts) learn_posts(window);
-  for (int i = 0; i < ready_count; ++i) Mover(args, window, ready[i]).advance();
+  if (new_posts) learn_posts(state);
+  for (int i = 0; i < task_count; ++i) Mover(args, tasks[i].seat).take(tasks[i].action);
   __syncthreads();
   return true;
 }
 
+// A graph has a block for every lane that a later incarnation may use.
 extern "C" __global__ void __launch_bounds__(kLaneThreads, 3)
     transfer_move(const __grid_constant__ TransferArgs args) {
-  TransferWindow& window = window_of(args, args.rank);
-  uint32_t* const lock = &window.locks[blockIdx.x];
+  TransferState& state = *args.state;
+  uint32_t* const lock = &state.locks[blockIdx.x];
   bool locked = false;
   if (threadIdx.x == 0) {
-    while (!may_end(args, window) && !(locked = atomicExch(lock, 1) == 0)) continue;
+    const TransferWindow window = state.window;
+    while (!may_end(args, state) && blockIdx.x < window.lanes &&
+           !(locked = atomicExch(lock, 1) == 0))
+      continue;
+    own = window;
     __threadfence();
-    learn_posts(window);
+    learn_posts(state);
   }
   if (!__syncthreads_or(locked)) return;
-  while (serve(args, window)) continue;
+  for (unsigned polls = 0; serve(args, state, polls);) continue;
   if (threadIdx.x != 0) return;
   __threadfence();
   atomicExch(lock, 0);

@@ -21,7 +21,8 @@ import (
 // devicePlane is a group's GPU side. It is set up by the first GPU call, so that a group which
 // makes none needs no GPU memory, and programs may pick their GPU after making their groups.
 type devicePlane struct {
-	team *node.Team
+	team     *node.Team
+	showMask func()
 	// plane is nil before the first call and after close.
 	plane atomic.Pointer[gpuPlane]
 
@@ -61,7 +62,7 @@ func (d *devicePlane) open(ordinal int) error {
 		return err
 	}
 	plane := &gpuPlane{}
-	if plane.transfers, err = p2p.NewDevice(d.team, device); err != nil {
+	if plane.transfers, err = p2p.NewDevice(d.team, device, d.showMask); err != nil {
 		return err
 	}
 	if plane.Device, err = collective.OpenDevice(d.team, device); err != nil {

@@ -51,6 +51,7 @@ type shared struct {
 
 func open(team *node.Team, oneKind bool) (_ *Group, err error) {
 	s := &shared{team: team, oneKind: oneKind, queue: task.NewQueue(team.Failure), device: devicePlane{team: team}}
+	s.device.showMask = s.showMask
 	if s.collectives, err = collective.OpenHost(team); err == nil {
 		if s.transfers, err = p2p.OpenHost(team, s.showMask); err != nil {
 			s.collectives.Close()

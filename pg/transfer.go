@@ -3,6 +3,7 @@ package pg
 import (
 	"cmp"
 	"context"
+	"errors"
 
 	"github.com/mooncake-go/mooncake/internal/p2p"
 	"github.com/mooncake-go/mooncake/tensor"
@@ -92,4 +93,22 @@ func (g *Group) finish(ctx context.Context, work *Work) error {
 		_, err = request.Test()
 	}
 	return err
+}
+
+// Lost returns the loss that has failed a send or receive, or nil. On a GPU a call's error goes to
+// whichever call first finds it, so this is how to tell whose it was. It does not wait, and knows
+// nothing of replays.
+func (w *Work) Lost() *LostError {
+	var err error
+	switch p := w.progress.(type) {
+	case *p2p.Request:
+		_, err = p.Outcome.Test()
+	case *launched:
+		if transfer, ok := p.launch.(*p2p.Transfer); ok {
+			return transfer.Lost()
+		}
+		_, err = p.outcome.Test()
+	}
+	lost, _ := errors.AsType[*LostError](err)
+	return lost
 }

@@ -95,7 +95,7 @@ func TestTransfersAfterAKillGoToTheReplacementOnly(t *testing.T) {
 	correspondentsOnEachDevice(t, 3, func(c *correspondent) {
 		if c.process == 2 {
 			c.hear("failed")
-			c.open(1, 2, pg.Membership{Extension: true})
+			c.open(1, 2, pg.Membership{Extension: true, Capacity: 40})
 			require.ErrorContains(c.T, c.send(c.blank(8), 0, 0), "must join the group")
 			c.exchange(1, 5)
 			require.NoError(c.T, c.g.Join(c.Ctx))

@@ -12,6 +12,19 @@ const (
 	RingSlots    = 2
 	// RefusedDtype marks a send or receive whose arguments were wrong, so that its peer fails too.
 	RefusedDtype = 255
+	// MaxMishaps is how many failures are kept until the host takes them.
+	MaxMishaps = 1024
+)
+
+// What befell a transfer.
+const (
+	// MishapLost: its route ended.
+	MishapLost = iota + 1
+	MishapDiffers
+	// MishapTimeout and MishapUnjoined fail all other transfers too.
+	MishapTimeout
+	// MishapUnjoined: a graph was replayed while its transfer from the last replay was unfinished.
+	MishapUnjoined
 )
 
 // Transfer is a send or receive, as the host describes it.
@@ -20,9 +33,11 @@ type Transfer struct {
 	Serial     uint64
 	Data       Ptr[byte]
 	Bytes, Tag uint64
-	Peer       int32
-	Dtype      uint8
-	Sending    bool
+	// PeerName is the name of the peer's incarnation, as in a PeerRoute. In a graph each replay looks it up.
+	PeerName uint64
+	Peer     int32
+	Dtype    uint8
+	Sending  bool
 }
 
 // Seat holds a posted transfer.
@@ -33,8 +48,8 @@ type Seat struct {
 	// A receive matches only after the one with ticket AfterTicket, at seat After.
 	AfterTicket uint64
 	After       int32
-	// LanesLeft counts the lanes that have not finished their share.
-	LanesLeft uint32
+	// LanesLeft counts the lanes that have not finished their share, and Lost says that one gave it up.
+	LanesLeft, Lost uint32
 }
 
 // Share is one lane's progress at one seat.
@@ -57,50 +72,91 @@ type Terms struct {
 	Dtype uint64
 }
 
-// TransferWindow begins the transfers' part of a GPU window. A Pair for each rank follows, and then
-// a ring for each.
+// Offers is a rank's sends to one peer, by seat.
+type Offers struct {
+	Seats [MaxTransfers]Terms
+	// Reader names the incarnation that they are for. Offered announces those so far, all below SeatsUsed.
+	Reader, Offered, SeatsUsed uint64
+	_                          [104]byte
+}
+
+// RingEnd is a rank's side of one lane to one peer.
+type RingEnd struct {
+	// Answers holds the last answer to an offer from each of the peer's seats.
+	Answers [MaxTransfers]Terms
+	// Reader names the incarnation that the end is for.
+	Reader uint64
+	// These count the steps that the lane has written for the peer, read from it, and promised to read.
+	Filled, Drained, Promised uint64
+	// Window is the reader's. Connected says that its end is for this rank's incarnation too.
+	Window    Ptr[byte]
+	Connected uint64
+	_         [80]byte
+}
+
+// TransferWindow describes the window of one incarnation of a rank, which only that rank writes.
+// For each rank of the capacity it has Offers, then a RingEnd for each lane, and then a ring.
 type TransferWindow struct {
-	// Peers write Answers.
-	Answers [MaxRingLanes][MaxTransfers]Terms
-	Shares  [MaxRingLanes][MaxTransfers]Share
-	Seats   [MaxTransfers]Seat
-	// A block holds its lane's lock while it moves data.
-	Locks [MaxRingLanes]uint32
+	Memory          Ptr[byte]
+	EndsAt, RingsAt uint64
+	// OwnName is how peers name the incarnation.
+	OwnName          uint64
+	Lanes, SlotBytes int32
+}
+
+// TransferState is device memory that no peer sees. Each incarnation finds it zeroed at the same
+// address, so that graphs stay valid.
+type TransferState struct {
+	Window TransferWindow
+	// Broken is 1 while a kernel reports why every transfer must fail, and then 2.
+	Broken     uint32
+	Unfinished uint32
 	// Tickets announces the posts so far, all of which are at seats below SeatsUsed.
 	Tickets, SeatsUsed uint64
 	// Dismissed is the serial of the last background launch that found nothing Unfinished.
-	Dismissed  uint64
-	Unfinished uint32
-	_          [36]byte
+	Dismissed uint64
+	// Mishaps counts those that kernels have begun to write.
+	Mishaps uint64
+	// A block holds its lane's lock while it moves data.
+	Locks  [MaxRingLanes]uint32
+	Seats  [MaxTransfers]Seat
+	Shares [MaxRingLanes][MaxTransfers]Share
 }
 
-// Pair is what a rank keeps for one peer.
-type Pair struct {
-	// The peer writes these. Offered announces its offers so far, which are at its seats below SeatsUsed.
-	Offers             [MaxTransfers]Terms
-	Filled, Drained    [MaxRingLanes]uint64
-	Offered, SeatsUsed uint64
-	_                  [112]byte
-
-	// Each lane counts the steps that it has written to the peer, and promised to read and read from it.
-	Written, Promised, Read [MaxRingLanes]uint64
-	// Taken holds the low half of the last ticket that each lane matched at each of the peer's seats.
-	Taken [MaxRingLanes][MaxTransfers]uint32
+// PeerRoute says where a peer is.
+type PeerRoute struct {
+	// Name grows with each incarnation. It is 0 while the peer is absent, or this rank is.
+	Name atomic.Uint64
+	// Window is 0 until the host has mapped it, and is cleared before Name changes.
+	Window atomic.Uint64
 }
 
-// Board is pinned memory that shows the host each seat's serial, doubled, plus one while unfinished.
+// Board is pinned memory, through which the host and the kernels talk without any CUDA call.
 type Board struct {
-	Seats [MaxTransfers]atomic.Uint64
+	// Seats shows the host each seat's serial, doubled, plus one while unfinished.
+	Seats        [MaxTransfers]atomic.Uint64
+	Routes       [MaxRanks]PeerRoute
+	TimeoutNanos atomic.Uint64
+}
+
+// Mishap tells the host of a transfer that failed, before the Board shows it finished.
+type Mishap struct {
+	// Number counts from 1, and is written last.
+	Number                 atomic.Uint64
+	Serial, PeerName       uint64
+	Bytes, PeerBytes       uint64
+	Peer                   int32
+	Kind, Dtype, PeerDtype uint8
+	Sending                bool
 }
 
 // TransferArgs is one launch of the kernel that posts a transfer, or of the one that moves data.
 type TransferArgs struct {
-	Link  Ptr[Link]
+	State Ptr[TransferState]
 	Board Ptr[Board]
-	// WindowAt and RingsAt are offsets in every window.
-	WindowAt, RingsAt uint64
-	Rank              int32
-	Lanes, SlotBytes  int32
+	// Mishaps is a ring in pinned memory.
+	Mishaps Ptr[Mishap]
+	Rank    int32
 	// Seat and Transfer say what to post or to wait for. In the background Seat is negative, and
 	// only the transfer's serial is set, to count such launches.
 	Seat     int32
@@ -111,9 +167,11 @@ type TransferArgs struct {
 var Transfers = Section{
 	Constants: []Constant{
 		{"MaxTransfers", MaxTransfers}, {"RingSlots", RingSlots}, {"RefusedDtype", RefusedDtype}, {"LaneThreads", LaneThreads},
+		{"MaxMishaps", MaxMishaps}, {"MishapLost", MishapLost}, {"MishapDiffers", MishapDiffers},
+		{"MishapTimeout", MishapTimeout}, {"MishapUnjoined", MishapUnjoined},
 	},
 	Structs: []any{
-		(*Transfer)(nil), (*Seat)(nil), (*Share)(nil), (*Terms)(nil), (*TransferWindow)(nil), (*Pair)(nil),
-		(*Board)(nil), (*TransferArgs)(nil),
+		(*Transfer)(nil), (*Seat)(nil), (*Share)(nil), (*Terms)(nil), (*Offers)(nil), (*RingEnd)(nil), (*TransferWindow)(nil),
+		(*TransferState)(nil), (*PeerRoute)(nil), (*Board)(nil), (*Mishap)(nil), (*TransferArgs)(nil),
 	},
 }

@@ -4,43 +4,19 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/bits"
-	"reflect"
+	"slices"
 	"sync"
 
 	"github.com/mooncake-go/mooncake/internal/cuda"
-	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/layout"
 	"github.com/mooncake-go/mooncake/internal/memfd"
 	"github.com/mooncake-go/mooncake/internal/node"
 	"github.com/mooncake-go/mooncake/internal/task"
-	"github.com/mooncake-go/mooncake/internal/transport/nvlink"
 	"github.com/mooncake-go/mooncake/kernels"
 )
 
-const (
-	// allRingsBytes is shared among the peers, so that the rings do not grow with the group.
-	allRingsBytes = 16 << 20
-	mostSlotBytes = 64 << 10
-	// MaxUnfinished is half of the seats: a graph may be replayed beside eager transfers, so they share none.
-	MaxUnfinished = layout.MaxTransfers / 2
-)
-
-func ringsAt(size int) int {
-	return int(reflect.TypeFor[layout.TransferWindow]().Size()) + size*int(reflect.TypeFor[layout.Pair]().Size())
-}
-
-func ringShape(size int) (lanes, slotBytes int) {
-	perSlot := allRingsBytes / layout.RingSlots >> bits.Len(uint(size-1))
-	slotBytes = min(perSlot, mostSlotBytes)
-	return min(perSlot/slotBytes, layout.MaxRingLanes), slotBytes
-}
-
-// DeviceWindowBytes returns how much of a GPU window the transfers of a team of that size use.
-func DeviceWindowBytes(size int) int {
-	lanes, slotBytes := ringShape(size)
-	return ringsAt(size) + size*lanes*layout.RingSlots*slotBytes
-}
+// MaxUnfinished is half of the seats: a graph may be replayed beside eager transfers, so they share none.
+const MaxUnfinished = layout.MaxTransfers / 2
 
 // Device runs one team's transfers on a GPU. It is safe for concurrent use.
 //
@@ -49,62 +25,52 @@ func DeviceWindowBytes(size int) int {
 type Device struct {
 	team       *node.Team
 	gpu        *cuda.Device
-	link       *nvlink.Window
+	showMask   func()
 	post, move cuda.Kernel
+	unwatch    []func()
 
 	mu sync.Mutex
-	// window is nil until the first transfer, which sets up the fields below, and after Close.
-	window *nvlink.Window
-	common layout.TransferArgs
-	pinned []byte
+	incarnation
+	// board is nil until the first transfer, which sets up the fields below, and after Close.
 	board  *layout.Board
+	pinned [2][]byte
+	state  cuda.Mapping
+	common layout.TransferArgs
 	posts  *cuda.Order
 	// joins follows the last wait on each stream.
-	joins         map[uintptr]cuda.Event
+	joins map[uintptr]cuda.Event
+	// eager and graphs hold the last transfer at each seat.
 	eager, graphs []*Transfer
 	serial        uint64
 	joinedInGraph bool
+	routes        routes
+	mishaps       mishaps
 	background    background
 }
 
-// Transfer is a send or receive that was posted on a GPU.
-type Transfer struct {
-	device  *Device
-	args    layout.TransferArgs
-	capture uint64
-	// joinedBy is the last stream that waits for the transfer within its own capture, if any.
-	joinedBy *cuda.Stream
-	// succeeded outlasts the board.
-	succeeded bool
-}
-
-// NewDevice loads the kernels, which use windows from offset on.
-func NewDevice(team *node.Team, gpu *cuda.Device) (*Device, error) {
+// NewDevice loads the kernels and offers this rank's window. showMask is that of OpenHost.
+func NewDevice(team *node.Team, gpu *cuda.Device, showMask func()) (*Device, error) {
 	loaded, err := kernels.Load(gpu, "transfer", "transfer_post", "transfer_move")
 	if err != nil {
 		return nil, err
 	}
-	link, err := nvlink.Open(team, gpu, "transfers on the GPU", DeviceWindowBytes(team.Seating().Capacity))
-	return &Device{team: team, gpu: gpu, link: link, post: loaded[0], move: loaded[1]}, err
-}
-
-// Err returns the oldest error of a transfer that it has not returned yet, or else the window's.
-func (d *Device) Err() error {
-	if words, reported := d.link.NextReport(); reported {
-		return ReportedError(words)
+	d := &Device{team: team, gpu: gpu, showMask: showMask, post: loaded[0], move: loaded[1]}
+	if err := d.enter(); err != nil {
+		return nil, err
 	}
-	return d.link.Err()
+	d.unwatch = append(d.unwatch, onEndedSeats(team, func() { dropOffers(team, team.Seating(), deviceTopic) }))
+	return d, nil
 }
 
-// Reset precedes a join.
-func (d *Device) Reset(context.Context) error { return nil }
-
-// Joined follows a join.
-func (d *Device) Joined(context.Context) error { return nil }
-
-func (d *Device) open(window *nvlink.Window) (err error) {
-	var board uint64
-	if d.pinned, board, err = d.gpu.Pin(); err != nil {
+func (d *Device) open() (err error) {
+	var addresses [len(d.pinned)]uint64
+	for i := range d.pinned {
+		if d.pinned[i], addresses[i], err = d.gpu.Pin(); err != nil {
+			return err
+		}
+	}
+	// Freeing plain memory would wait for every kernel on the GPU.
+	if d.state, err = d.gpu.CreateShared(sizeOf[layout.TransferState]()); err != nil {
 		return err
 	}
 	if d.posts, err = d.gpu.NewOrder(); err != nil {
@@ -113,33 +79,40 @@ func (d *Device) open(window *nvlink.Window) (err error) {
 	if err := d.background.open(d); err != nil {
 		return err
 	}
-	lanes, slotBytes := ringShape(d.team.Seating().Capacity)
-	d.window, d.board, d.joins = window, memfd.At[layout.Board](d.pinned, 0), map[uintptr]cuda.Event{}
+	d.board, d.joins = memfd.At[layout.Board](d.pinned[0], 0), map[uintptr]cuda.Event{}
+	d.mishaps.ring = memfd.At[[layout.MaxMishaps]layout.Mishap](d.pinned[1], 0)
 	d.common = layout.TransferArgs{
-		Link: window.Link(), Board: layout.Ptr[layout.Board](board),
-		RingsAt: uint64(ringsAt(d.team.Seating().Capacity)),
-		Rank:    int32(d.team.Rank()), Lanes: int32(lanes), SlotBytes: int32(slotBytes),
+		State: layout.Ptr[layout.TransferState](d.state.Address), Board: layout.Ptr[layout.Board](addresses[0]),
+		Mishaps: layout.Ptr[layout.Mishap](addresses[1]), Rank: int32(d.team.Rank()),
 	}
-	return nil
+	d.routes.team, d.routes.board, d.routes.wanted = d.team, d.board, map[int]bool{}
+	d.unwatch = append(d.unwatch, d.team.Watch(func() {
+		if d.routes.update() {
+			d.background.alert()
+		}
+	}))
+	return d.install()
 }
 
-// Post enqueues the start of a message that has passed CheckPeer, and whose peer is mapped.
+// Post enqueues the start of a message that has passed CheckPeer, once its peer has made a GPU call.
 // Unless the caller will join it at once, its data begins to move in the background.
+//
+// A transfer with an absent peer fails here, unless it is captured: each replay looks the peer up.
 func (d *Device) Post(ctx context.Context, stream cuda.Stream, m Message, willJoin bool) (*Transfer, error) {
-	window := d.link
-	if err := window.Install(ctx, d.team.Seating().Seats[m.Peer]); err != nil {
+	capture, err := stream.CaptureID()
+	if err != nil {
 		return nil, d.team.Abandon(err)
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.window == nil {
-		if err := d.open(window); err != nil {
+	if d.board == nil {
+		if err := d.open(); err != nil {
 			return nil, d.team.Abandon(err)
 		}
 	}
-	capture, err := stream.CaptureID()
+	s, err := d.awaitRoute(ctx, m.Peer)
 	if err != nil {
-		return nil, d.team.Abandon(err)
+		return nil, err
 	}
 	own := m.shape()
 	d.serial++
@@ -148,20 +121,33 @@ func (d *Device) Post(ctx context.Context, stream cuda.Stream, m Message, willJo
 		Serial: d.serial, Data: layout.Ptr[byte](m.Data.Address()), Bytes: own.bytes, Tag: uint64(m.Tag),
 		Peer: int32(m.Peer), Dtype: uint8(own.dtype), Sending: m.Sending,
 	}
+	if capture == 0 {
+		if s.Absent[m.Peer] != nil {
+			return nil, absenceOf(d.team, s, m.Peer, d.showMask)
+		}
+		t.args.Transfer.PeerName = nameOf(s.Seats[m.Peer])
+	}
 	if err := d.seat(t, stream); err != nil {
 		return nil, err
 	}
-	err = d.posts.Append(stream, func() error {
-		return cuda.Launch(stream, d.post, cuda.Grid{Blocks: 1, Threads: layout.LaneThreads}, &t.args)
-	})
-	if err == nil && !willJoin && capture == 0 {
-		err = d.background.start(d, true)
-	}
-	if err != nil {
+	if err := d.launch(t, stream, willJoin); err != nil {
 		return nil, d.team.Abandon(err)
 	}
-	d.background.alert()
 	return t, nil
+}
+
+func (d *Device) launch(t *Transfer, stream cuda.Stream, willJoin bool) error {
+	defer d.background.alert()
+	err := d.posts.Append(stream, func() error {
+		return cuda.Launch(stream, d.post, cuda.Grid{Blocks: 1, Threads: layout.LaneThreads}, &t.args)
+	})
+	if err != nil || t.Captured() {
+		return err
+	}
+	if d.mishaps.unsettled = append(d.mishaps.unsettled, t); willJoin {
+		return nil
+	}
+	return d.background.start(d, true)
 }
 
 // seat gives t the first seat whose transfer will have finished before t is posted on stream.
@@ -186,81 +172,9 @@ func (d *Device) seat(t *Transfer, stream cuda.Stream) error {
 	return nil
 }
 
-func (d *Device) moveGrid() cuda.Grid {
-	return cuda.Grid{Blocks: int(d.common.Lanes), Threads: layout.LaneThreads}
-}
-
-// finished is never true of a captured transfer. The caller holds mu.
-func (t *Transfer) finished() bool {
-	if board := t.device.board; !t.succeeded && t.capture == 0 && board != nil {
-		shown := board.Seats[t.args.Seat].Load()
-		t.succeeded = shown == 2*t.args.Transfer.Serial || shown/2 > t.args.Transfer.Serial
-	}
-	return t.succeeded
-}
-
-// Captured reports whether the transfer is part of a graph, in which it must also be joined.
-func (t *Transfer) Captured() bool { return t.capture != 0 }
-
-// Done reports whether the transfer has ended, with the team's error if that cut it short.
-// One that was captured has: it only runs in replays.
-func (t *Transfer) Done() (bool, error) {
-	d := t.device
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if t.Captured() || t.finished() {
-		return true, nil
-	}
-	if d.window == nil {
-		return true, d.team.Err()
-	}
-	failure := d.window.Err()
-	if failure == nil {
-		return false, nil
-	}
-	// Its memory is free only once no kernel can be copying.
-	if quiet, err := d.quiet(); !quiet {
-		return err != nil, err
-	}
-	return true, failure
-}
-
-// Join holds back a stream's later work until the transfer has ended.
-func (t *Transfer) Join(_ context.Context, stream cuda.Stream) error {
-	d := t.device
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if t.finished() {
-		return nil
-	}
-	if d.window == nil {
-		return d.team.Err()
-	}
-	if stream.Device != d.gpu {
-		return fault.Argument("the stream is on device cuda:%d, but this group uses cuda:%d", stream.Device.Ordinal, d.gpu.Ordinal)
-	}
-	capture, err := stream.CaptureID()
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(d.posts.Follow(stream, capture), cuda.Launch(stream, d.move, d.moveGrid(), &t.args)); err != nil {
-		return d.team.Abandon(err)
-	}
-	if capture == t.capture {
-		t.joinedBy = &stream
-	}
-	if capture != 0 {
-		d.joinedInGraph = true
-		return nil
-	}
-	event, known := d.joins[stream.Handle]
-	if !known {
-		if event, err = d.gpu.NewEvent(false); err != nil {
-			return err
-		}
-		d.joins[stream.Handle] = event
-	}
-	return stream.Record(event)
+// running reports whether the seat of any of the transfers is unfinished.
+func (d *Device) running(transfers []*Transfer) bool {
+	return slices.ContainsFunc(transfers, func(t *Transfer) bool { return d.board.Seats[t.args.Seat].Load()%2 == 1 })
 }
 
 // JoinedAreDone reports whether every stream that waits for a transfer has got past it.
@@ -281,38 +195,46 @@ func (d *Device) joinedAreDone() (bool, error) {
 	return true, nil
 }
 
-// quiet reports whether every kernel that was launched outside a graph has ended.
-func (d *Device) quiet() (bool, error) {
-	for _, done := range []func() (bool, error){d.joinedAreDone, d.posts.Last().Done, d.background.ended.Done} {
-		if ended, err := done(); !ended {
-			return false, err
+// drain follows the end of the routes. It returns once every transfer has ended, and every kernel.
+func (d *Device) drain(ctx context.Context) error {
+	if d.joinedInGraph || len(d.graphs) > 0 {
+		// A replay may be running on any stream.
+		if err := d.gpu.Synchronize(); err != nil {
+			return err
 		}
 	}
-	return true, nil
+	defer d.settle()
+	return task.Poll(ctx, func() (bool, error) {
+		for _, done := range []func() (bool, error){d.joinedAreDone, d.posts.Last().Done, d.background.ended.Done} {
+			if ended, err := done(); !ended {
+				return false, err
+			}
+		}
+		if d.running(d.eager) || d.running(d.graphs) {
+			return false, d.background.start(d, false)
+		}
+		return true, nil
+	})
 }
 
-// Close follows the team's end, which has stopped every kernel's wait.
+// Close follows the team's end, which fails every transfer.
 func (d *Device) Close() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.window == nil {
-		return d.link.Close()
+	for _, stop := range d.unwatch {
+		stop()
 	}
-	err := task.Poll(context.Background(), d.quiet)
-	if d.joinedInGraph || len(d.graphs) > 0 {
-		// A replay may be running on any stream.
-		err = errors.Join(err, d.gpu.Synchronize())
+	err := d.leave(context.Background())
+	if d.board == nil {
+		return err
 	}
-	for _, t := range d.eager {
-		t.finished()
+	for _, t := range d.mishaps.unsettled {
+		t.settled, t.err = true, d.team.Err()
 	}
 	d.posts.Destroy()
-	d.gpu.Unpin(d.pinned)
-	d.window, d.board = nil, nil
-	return errors.Join(err, d.background.close(), d.link.Close())
-}
-
-// ReportedError returns the error for a transfer kernel's report.
-func ReportedError(words [7]uint64) error {
-	return mismatch(int(words[1]), int(words[2]), shape{words[5], words[3]}, shape{words[6], words[4]})
+	for _, block := range d.pinned {
+		d.gpu.Unpin(block)
+	}
+	d.board = nil
+	return errors.Join(err, d.background.close(), d.state.Unmap(), d.release())
 }

@@ -2,7 +2,6 @@ package p2p
 
 import (
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/mooncake-go/mooncake/internal/cuda"
@@ -55,10 +54,11 @@ func (b *background) start(d *Device, afterPosts bool) error {
 	b.launches++
 	args := d.common
 	args.Seat, args.Transfer.Serial = -1, b.launches
-	return errors.Join(cuda.Launch(b.stream, d.move, d.moveGrid(), &args), b.stream.Record(b.ended))
+	return errors.Join(cuda.Launch(b.stream, d.move, d.moveGrid(0), &args), b.stream.Record(b.ended))
 }
 
 // watch serves posts that the kernel missed: it ended before they ran, or they ran in a replay.
+// It also maps the windows of new seats, since a replay makes no call that could.
 func (b *background) watch(d *Device) {
 	const shortestNap, longestNap = 500 * time.Microsecond, 20 * time.Millisecond
 	for range b.posted {
@@ -75,14 +75,18 @@ func (b *background) watch(d *Device) {
 func (b *background) look(d *Device) (again bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.window == nil || d.window.Err() != nil {
+	if d.board == nil {
 		return false
 	}
-	running := func(t *Transfer) bool { return d.board.Seats[t.args.Seat].Load()%2 == 1 }
-	if slices.ContainsFunc(d.eager, running) || slices.ContainsFunc(d.graphs, running) {
+	// An error here has ended the routes, and so the transfers.
+	_ = d.mapWindows()
+	d.settle()
+	d.retireWindows()
+	if d.running(d.eager) || d.running(d.graphs) {
 		if err := b.start(d, false); err != nil {
 			_ = d.team.Abandon(err)
+			return false
 		}
 	}
-	return len(d.graphs) > 0 || slices.ContainsFunc(d.eager, func(t *Transfer) bool { return !t.finished() })
+	return len(d.mishaps.unsettled) > 0 || (len(d.graphs) > 0 && d.team.Err() == nil)
 }

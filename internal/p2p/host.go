@@ -57,7 +57,7 @@ func OpenHost(team *node.Team, showMask func()) (*Host, error) {
 	h.vacancy = make(chan struct{}, 1)
 	h.background = time.AfterFunc(time.Hour, h.driveInBackground)
 	h.background.Stop()
-	h.unwatch = onNewSeating(team, h.tidy)
+	h.unwatch = onEndedSeats(team, h.tidy)
 	return h, nil
 }
 

@@ -48,7 +48,7 @@ func (h *Host) admit(peer int) error {
 		return err
 	}
 	if peer >= len(h.channels) {
-		return fault.Argument("the group that this rank has joined has no rank %d", peer)
+		return errBeyondCapacity(peer)
 	}
 	if h.seating.Absent[peer] != nil {
 		return absenceOf(h.team, h.seating, peer, h.showMask)
@@ -75,7 +75,7 @@ func (h *Host) reach(c *channel) bool {
 	}
 	if c.reached {
 		rank := h.team.Rank()
-		if theirs := h.window.Of(c.peer)[rank*ringBytes:]; labelOf(theirs).reader.Load() == readerName(h.team.Seating().Seats[rank]) {
+		if theirs := h.window.Of(c.peer)[rank*ringBytes:]; labelOf(theirs).reader.Load() == nameOf(h.team.Seating().Seats[rank]) {
 			c.theirs = theirs
 		}
 	}

@@ -48,8 +48,6 @@ type label struct {
 
 func labelOf(memory []byte) *label { return memfd.At[label](memory, labelAt) }
 
-func readerName(seat roster.Seat) uint64 { return seat.Since + 1 }
-
 // cellHead begins each cell. Number counts the ring's cells from 1, and is written last.
 type cellHead struct {
 	number atomic.Uint64
@@ -84,7 +82,7 @@ func newRing(own []byte, reader roster.Seat) ring {
 		memfd.At[atomic.Uint64](own, consumedAt).Store(0)
 		l.withdrawn.Store(0)
 	}
-	labelOf(own).reader.Store(readerName(reader))
+	labelOf(own).reader.Store(nameOf(reader))
 	return ring{own: own}
 }
 

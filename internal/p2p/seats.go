@@ -1,7 +1,8 @@
 package p2p
 
 import (
-	"cmp"
+	"slices"
+	"sync"
 
 	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/node"
@@ -9,6 +10,17 @@ import (
 )
 
 var errNotJoined = &fault.InactiveError{Cause: "it must join the group before it can send to or receive from another rank"}
+
+func errBeyondCapacity(peer int) error {
+	return fault.Argument("the group that this rank has joined has no rank %d", peer)
+}
+
+func replaced(rank int) *fault.LostError {
+	return &fault.LostError{Ranks: []int{rank}, Cause: "it was replaced"}
+}
+
+// nameOf tells a seat from the others of its rank, which have smaller names if they are older. None is 0.
+func nameOf(seat roster.Seat) uint64 { return seat.Since + 1 }
 
 // hindrance returns why this rank can take part in no transfer, or nil.
 func hindrance(team *node.Team) error {
@@ -28,7 +40,7 @@ func lossOf(s *node.Seating, seat roster.Seat) *fault.LostError {
 	if seat.Rank < s.Capacity && s.Seats[seat.Rank] == seat {
 		return s.Absent[seat.Rank]
 	}
-	return &fault.LostError{Ranks: []int{seat.Rank}, Cause: "it was replaced"}
+	return replaced(seat.Rank)
 }
 
 // everSeated returns the newest seat of a rank, if it has had one.
@@ -55,16 +67,23 @@ func absenceOf(team *node.Team, s *node.Seating, rank int, showMask func()) erro
 	return s.Absent[rank]
 }
 
-// onNewSeating runs work, on a goroutine of its own, after each change to the team's seating.
-// It may still run after stop.
-func onNewSeating(team *node.Team, work func()) (stop func()) {
-	var last *node.Seating
-	return team.Watch(func() {
-		if s := team.Seating(); s != cmp.Or(last, s) {
-			go work()
+// onEndedSeats runs work, on a goroutine of its own, whenever a seat has ended, until stop returns.
+func onEndedSeats(team *node.Team, work func()) (stop func()) {
+	var working sync.WaitGroup
+	last := team.Seating()
+	unwatch := team.Watch(func() {
+		s := team.Seating()
+		if s != last && (team.Err() != nil || slices.ContainsFunc(last.Seats, func(seat roster.Seat) bool {
+			return !ended(last, seat) && ended(s, seat)
+		})) {
+			working.Go(work)
 		}
-		last = team.Seating()
+		last = s
 	})
+	return func() {
+		unwatch()
+		working.Wait()
+	}
 }
 
 // dropOffers lets go of the windows that absent seats offered, and that were never needed.

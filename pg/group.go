@@ -220,6 +220,9 @@ func (g *Group) Shutdown(ctx context.Context) (err error) {
 		err = g.drain(ctx)
 		g.drained.Store(err == nil)
 		err = cmp.Or(err, g.device.unreportedMismatch())
+		if g.drained.Load() {
+			g.team.Flush()
+		}
 		_ = g.team.Abandon(ErrClosed)
 		g.queue.Seize()
 		g.collectives.Close()

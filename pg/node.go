@@ -3,10 +3,7 @@ package pg
 import (
 	"cmp"
 	"context"
-	"fmt"
-	"os"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -14,19 +11,8 @@ import (
 
 	"github.com/mooncake-go/mooncake/internal/fault"
 	"github.com/mooncake-go/mooncake/internal/logging"
-	"github.com/mooncake-go/mooncake/internal/membership"
 	"github.com/mooncake-go/mooncake/internal/node"
 	"github.com/mooncake-go/mooncake/rendezvous"
-)
-
-const (
-	// DefaultFailureTimeout is how long a rank may be silent before it is evicted, unless
-	// MOONCAKE_FAILURE_TIMEOUT or SetFailureTimeout says otherwise.
-	DefaultFailureTimeout = membership.DefaultFailureTimeout
-	// MinFailureTimeout is the least that it can be set to.
-	MinFailureTimeout = membership.MinFailureTimeout
-
-	failureTimeoutVariable = "MOONCAKE_FAILURE_TIMEOUT"
 )
 
 // Node is a process's links to its peers, which all of its groups share. Init makes one. Make one
@@ -38,10 +24,10 @@ type Node struct {
 	rank int
 	log  *zap.Logger
 
-	mu             sync.Mutex
-	failureTimeout time.Duration
-	jobs           []job
-	closed         bool
+	mu       sync.Mutex
+	settings node.Settings
+	jobs     []job
+	closed   bool
 }
 
 type job struct {
@@ -55,42 +41,16 @@ func NewNode(rank int, logger *zap.Logger) (_ *Node, err error) {
 	if rank < 0 {
 		return nil, fault.Argument("rank %d is negative", rank)
 	}
-	n := &Node{rank: rank, log: logger, failureTimeout: DefaultFailureTimeout}
+	n := &Node{rank: rank, log: logger}
 	if logger == nil {
 		if n.log, err = logging.FromEnv(); err != nil {
 			return nil, err
 		}
 	}
-	if text := strings.TrimSpace(os.Getenv(failureTimeoutVariable)); text != "" {
-		n.failureTimeout, err = time.ParseDuration(strings.ReplaceAll(strings.ToLower(text), " ", ""))
-		if err != nil || n.failureTimeout < MinFailureTimeout {
-			return nil, fmt.Errorf("mooncake: %s is %q: use a duration of at least %s with its unit, such as 500ms or 30s",
-				failureTimeoutVariable, text, MinFailureTimeout)
-		}
+	if n.settings, err = readSettings(); err != nil {
+		return nil, err
 	}
 	return n, nil
-}
-
-func checkFailureTimeout(timeout time.Duration) error {
-	if timeout < MinFailureTimeout {
-		return fault.Argument("the failure timeout is at least %s, not %s", MinFailureTimeout, timeout)
-	}
-	return nil
-}
-
-// SetFailureTimeout sets how long a peer may be silent before it is evicted, for all of the node's
-// groups. The shortest of the ranks' settings counts.
-func (n *Node) SetFailureTimeout(timeout time.Duration) error {
-	if err := checkFailureTimeout(timeout); err != nil {
-		return err
-	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.failureTimeout = timeout
-	for _, j := range n.jobs {
-		j.SetFailureTimeout(timeout)
-	}
-	return nil
 }
 
 // Close lets go of the links, which close when the node's groups have been closed too.
@@ -157,7 +117,7 @@ func (n *Node) jobFor(ranks []int) (_ *node.Node, isNew bool, err error) {
 			return j.Node, false, nil
 		}
 	}
-	j, err := node.New(n.rank, n.failureTimeout, n.log)
+	j, err := node.New(n.rank, n.settings, n.log)
 	if err == nil {
 		n.jobs = append(n.jobs, job{j, slices.Clone(ranks)})
 	}

@@ -79,12 +79,3 @@ func sizesDiffer(from, to int, signature, given, taken uint64) error {
 		fmt.Sprintf("has room for %d from rank %d", taken/width, from),
 	}}
 }
-
-// holdRounds returns how many rounds follow the one that brings a step's result, before it may be
-// committed. Two members need none: if one is lost, the other has nobody left to disagree with.
-func holdRounds(members int) int {
-	if members > 2 {
-		return 1
-	}
-	return 0
-}

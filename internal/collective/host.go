@@ -17,6 +17,7 @@ const (
 	hostSlots = 5
 	// inlineAt is where a tiny payload goes, in the cache line of its flag.
 	inlineAt    = 32
+	headerAt    = 8
 	inlineBytes = 64 - inlineAt
 	// HostStepBytes is the size of a step. More than two ranks may have to take turns on a core in every
 	// round, and do best with few rounds. Two run at once, and take half, which stays in their caches.
@@ -44,6 +45,8 @@ type Host struct {
 	stepBytes int
 	// windows holds the members' by rank, or is nil until they have all reached the view.
 	windows [][]byte
+	// mirrored holds those of them that read only what is put to them.
+	mirrored []int
 	// round numbers the next round. Those before it were signalled.
 	round  uint64
 	terms  [][]byte
@@ -127,10 +130,11 @@ func (h *Host) attempt(ctx context.Context, p *hostPlan) (*roster.Decision, erro
 	header := h.prepareHeader(p.Call)
 	p.stage(0)
 	h.head(p.rank, h.round).header = header
+	p.putHeader()
 	if decision, err := h.meet(ctx, p); decision != nil || err != nil {
 		return decision, err
 	}
-	lag := holdRounds(len(p.view.Members))
+	lag := h.holdRounds()
 	longest, mismatch := h.agree(p.Call, header)
 	if mismatch != nil {
 		if p.steps, p.relayed = 0, false; lag > 0 {
@@ -176,4 +180,14 @@ func (h *Host) meet(ctx context.Context, p *hostPlan) (*roster.Decision, error) 
 		return nil, nil
 	}
 	return h.awaitRound(ctx, p)
+}
+
+// holdRounds returns how many rounds follow the one that brings a step's result, before it may be
+// committed. Two members on shared memory need none: if one is lost, it is fenced, and the other has
+// nobody left to disagree with.
+func (h *Host) holdRounds() int {
+	if len(h.view.Members) > 2 || len(h.mirrored) > 0 {
+		return 1
+	}
+	return 0
 }

@@ -37,12 +37,18 @@ func (p *hostPlan) begin() {
 	}
 	if p.splitsInput {
 		p.piece = p.piece / members / cacheLineBytes * cacheLineBytes
-		index, _ := slices.BinarySearch(p.view.Members, p.rank)
-		p.ownAt = index * p.piece
+		p.ownAt = p.indexOf(p.rank) * p.piece
 	} else if p.even() && p.Input.Size() <= inlineBytes {
 		p.payloadAt = inlineAt
 	}
 }
+
+func (p *hostPlan) indexOf(member int) int {
+	index, _ := slices.BinarySearch(p.view.Members, member)
+	return index
+}
+
+func (p *hostPlan) payloadOffset(step int) int { return slotAt(p.first+uint64(step)) + p.payloadAt }
 
 // cut returns the part of a view that a step covers.
 func (p *hostPlan) cut(v tensor.View, step int) []byte {
@@ -52,7 +58,7 @@ func (p *hostPlan) cut(v tensor.View, step int) []byte {
 
 // payload returns the place in a member's window where a step begins.
 func (p *hostPlan) payload(member, step int) []byte {
-	return p.host.windows[member][slotAt(p.first+uint64(step))+p.payloadAt:]
+	return p.host.windows[member][p.payloadOffset(step):]
 }
 
 // staged returns the place in a member's window where a step's piece for this rank begins.
@@ -92,6 +98,7 @@ func (p *hostPlan) stage(step int) {
 		onlyOwn := len(p.view.Others) == 0 || (p.toRoot && p.rank == p.Root)
 		p.put(p.payload(p.rank, step), p.cut(p.Input, step), onlyOwn)
 	}
+	p.putStaged(step)
 }
 
 // fold reduces the bytes of a step from an offset on, in rank order, so that all ranks get the same bits.
@@ -110,12 +117,9 @@ func (p *hostPlan) fold(dst []byte, own tensor.View, step, offset int) {
 
 // relay reduces this rank's shard into its own slot, where staging left room for it.
 func (p *hostPlan) relay(step int) {
-	for index, member := range p.view.Members {
-		if member == p.rank {
-			from, to := p.shard(len(p.cut(p.Input, step)), index)
-			p.fold(p.payload(p.rank, step)[from:to], p.Input, step, from)
-		}
-	}
+	from, to := p.shard(len(p.cut(p.Input, step)), p.indexOf(p.rank))
+	p.fold(p.payload(p.rank, step)[from:to], p.Input, step, from)
+	p.putRelayed(step, from, to)
 }
 
 // commitBytes ends an attempt, of which every member holds the first bytes of each part.

@@ -47,6 +47,7 @@ func (h *Host) gather(ctx context.Context, p *hostPlan) (*roster.Decision, error
 	decision, err := h.await(ctx, wait{windows: windows, missing: p.view.Others, offset: baseAt, value: p.view.Base, stall: p.stall()})
 	if decision == nil && err == nil {
 		h.windows, h.terms = windows, make([][]byte, len(p.view.Members))
+		h.mirrored = slices.DeleteFunc(slices.Clone(h.view.Others), func(peer int) bool { return !h.wire.Mirrored(peer) })
 	}
 	return decision, err
 }
@@ -62,7 +63,7 @@ func (h *Host) awaitRound(ctx context.Context, p *hostPlan) (*roster.Decision, e
 	w.stall.Done += uint64(max(0, min(held, p.steps)) * p.piece)
 	w.stall.Holds = held > 0 && held >= p.steps
 	w.stall.Irrevocable = w.stall.Holds
-	w.retracts = holdRounds(len(p.view.Members)) == 0
+	w.retracts = h.holdRounds() == 0
 	return h.await(ctx, w)
 }
 

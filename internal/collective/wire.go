@@ -12,8 +12,10 @@ import (
 
 // Wire is all that a Host knows of its peers, its team and time. The simulator has one of its own.
 type Wire interface {
-	// Enter, Meet and Signal are those of shm.Window.
+	// These are those of shm.Window.
 	Enter(ctx context.Context, view *roster.View) (windows [][]byte, err error)
+	Mirrored(peer int) bool
+	Put(peer, offset, length int)
 	Meet(peers []int, offset int, value uint64) (met bool)
 	Signal(peers []int, offset int, value uint64)
 	// Idle lets a little time pass in a wait for peer, of which it may be the beginning. It says when
@@ -30,14 +32,14 @@ type Wire interface {
 	GiveUp(reason error) error
 }
 
-// sharedMemory is the Wire of ranks on one host.
-type sharedMemory struct {
+// windowWire is the Wire of a real team.
+type windowWire struct {
 	*node.Team
 	*shm.Window
 	backoff shm.Backoff
 }
 
-// SharedHost is a Host over shared memory.
+// SharedHost is a Host over the windows of a real team.
 type SharedHost struct {
 	*Host
 	window *shm.Window
@@ -49,7 +51,7 @@ func OpenHost(team *node.Team) (SharedHost, error) {
 	if err != nil {
 		return SharedHost{}, err
 	}
-	return SharedHost{NewHost(&sharedMemory{Team: team, Window: window}, team.View(roster.Host)), window}, nil
+	return SharedHost{NewHost(&windowWire{Team: team, Window: window}, team.View(roster.Host)), window}, nil
 }
 
 // Reset precedes a join.
@@ -61,7 +63,7 @@ func (h SharedHost) Reset() {
 // Close frees the window. No call may be running.
 func (h SharedHost) Close() { h.window.Close() }
 
-func (s *sharedMemory) Idle(ctx context.Context, peer int, begins bool) (long bool, overdue time.Duration, err error) {
+func (s *windowWire) Idle(ctx context.Context, peer int, begins bool) (long bool, overdue time.Duration, err error) {
 	if begins {
 		s.backoff = shm.Backoff{}
 	}
@@ -77,4 +79,4 @@ func (s *sharedMemory) Idle(ctx context.Context, peer int, begins bool) (long bo
 	return true, overdue, err
 }
 
-func (s *sharedMemory) Linger() { time.Sleep(100 * time.Microsecond) }
+func (s *windowWire) Linger() { time.Sleep(100 * time.Microsecond) }

@@ -56,8 +56,9 @@ func fenceAt(team uint64) int { return pulseBytes + 4*int(team) }
 
 func (t *Team) ownFence() *atomic.Uint32 { return memfd.At[atomic.Uint32](t.node.head, fenceAt(t.id)) }
 
+// raiseFence has nothing to do on another host, where a seat reads only what was sent to it.
 func (n *Node) raiseFence(seat roster.Seat) {
-	if l := n.links[seat.Member.ID]; l != nil && l.cause == "" {
+	if l := n.links[seat.Member.ID]; l != nil && l.cause == "" && l.path == nil {
 		if _, err := l.arena.WriteAt([]byte{1}, int64(fenceAt(seat.Team))); err != nil {
 			n.log.Error("fencing a rank failed", zap.Int("peer", seat.Member.Rank), zap.Error(err))
 		}
@@ -132,7 +133,7 @@ func (t *Team) resign(cause string) {
 }
 
 func (n *Node) noticed(l *link, told notice) {
-	if told.Retracts {
+	if l.drain(); told.Retracts {
 		queue := slices.DeleteFunc(l.hellos[told.Name], func(h hello) bool { return h.Team == told.Team })
 		if l.hellos[told.Name] = queue; len(queue) == 0 {
 			delete(l.hellos, told.Name)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"net/netip"
 	"os"
 	"strings"
 )
@@ -18,10 +19,12 @@ type Store interface {
 
 // card is what a node publishes in the store so that its peers can reach it.
 type card struct {
-	Rank   int
-	Host   string
-	Socket string
-	Key    string
+	Rank int
+	// Peers that have the same Host, unless that is empty, use Socket. Others use Address and BeatPort.
+	Host, Socket string
+	Address      netip.AddrPort
+	BeatPort     uint16
+	Key          string
 }
 
 // hostIdentity is equal for processes that can reach each other's abstract sockets.
@@ -56,9 +59,8 @@ func (n *Node) readCard(ctx context.Context, team *TeamConfig, rank int) (peer c
 	if err := json.Unmarshal(published, &peer); err != nil {
 		return peer, fmt.Errorf("mooncake: the store's address of rank %d is damaged: %w", rank, err)
 	}
-	if peer.Host != n.card.Host {
-		return peer, fmt.Errorf("mooncake: rank %d is on another host or in another network namespace, "+
-			"and only ranks that share memory are supported", rank)
+	if (peer.Host == "" || peer.Host != n.card.Host) && !peer.Address.IsValid() {
+		return peer, fmt.Errorf("mooncake: rank %d shares no memory with this one, and its host has no network address", rank)
 	}
 	return peer, nil
 }

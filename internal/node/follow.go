@@ -89,8 +89,9 @@ func (n *Node) evict(entry membership.Entry) {
 		if took = now() - l.lastSign; l.cause != "" {
 			took = now() - l.endedAt
 		}
-		l.evicted = true
-		l.pulse().evicted.Store(l.member.ID)
+		if l.evicted = true; l.path == nil {
+			l.pulse().evicted.Store(l.member.ID)
+		}
 		n.drop(l)
 	}
 	level := zap.WarnLevel

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"context"
 	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
@@ -18,30 +19,32 @@ import (
 	"github.com/mooncake-go/mooncake/internal/memfd"
 )
 
-const (
-	// handshakeTimeout bounds the age of a connection that has not proved itself.
-	handshakeTimeout = 10 * time.Second
-	// maxHandshakes bounds the number of such connections.
-	maxHandshakes = 64
+const dialTimeout = 3 * time.Second
+
+var (
+	errWrongKey = errors.New("its key differs from ours: MOONCAKE_SECRET must be the same on every rank")
+	// errHandedOver ends the handshake of a connection that has become another link's path.
+	errHandedOver = errors.New("handed over")
 )
 
-var errWrongKey = errors.New("its key differs from ours: MOONCAKE_SECRET must be the same on every rank")
-
 // greeting is a message of the handshake. Each side proves that it read the listener's card by
-// signing the other's nonce, and only then gets or gives an arena:
+// signing the other's nonce. Only then do peers on one host swap their arenas, and others connect again for data:
 //
 //	listener: member, nonce    dialler: member, nonce, proof    listener: proof, arena    dialler: card, arena
 type greeting struct {
-	Member  membership.Member
-	Joining bool
-	Nonce   string
-	Proof   []byte
-	Card    card `json:",omitzero"`
+	Member membership.Member
+	// Socket tells the listener from a later node that has the port of a stale card.
+	Socket           string
+	Joining, ForData bool
+	Nonce            string
+	Proof            []byte
+	Beat             time.Duration
+	Card             card `json:",omitzero"`
 }
 
-func prove(listener card, nonce string, from, to membership.Member) []byte {
-	mac := hmac.New(sha256.New, []byte(listener.Key+strings.TrimSpace(os.Getenv("MOONCAKE_SECRET"))))
-	_, _ = fmt.Fprint(mac, nonce, from, to)
+func (c card) sign(words ...any) []byte {
+	mac := hmac.New(sha256.New, []byte(c.Key+strings.TrimSpace(os.Getenv("MOONCAKE_SECRET"))))
+	_, _ = fmt.Fprintln(mac, words...)
 	return mac.Sum(nil)
 }
 
@@ -49,62 +52,86 @@ func prove(listener card, nonce string, from, to membership.Member) []byte {
 type handshake struct {
 	*link
 	node *Node
+	ctx  context.Context
 	self membership.Member
+	// reserved is where the peer's connection for data arrives, once this is the only handshake with it.
+	reserved chan *net.TCPConn
+	beat     time.Duration
+}
+
+func (n *Node) connectTo(peer card) (stream, error) {
+	network, address := "tcp", peer.Address.String()
+	if peer.Host != "" && peer.Host == n.card.Host {
+		network, address = localNetwork, peer.Socket
+	}
+	conn, err := (&net.Dialer{Timeout: dialTimeout}).DialContext(n.running, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return conn.(stream), nil
 }
 
 func (n *Node) dial(peer card, joining bool) error {
-	conn, err := net.DialUnix(network, nil, &net.UnixAddr{Name: peer.Socket})
+	conn, err := n.connectTo(peer)
 	if err != nil {
 		return err
 	}
-	return n.shakeHands(conn, func(h *handshake) (err error) {
-		var challenge, reply greeting
-		if err := h.hear(&challenge); err != nil {
-			return err
-		}
-		if err := h.reserve(challenge.Member, func() bool { return challenge.Member.Rank == peer.Rank }); err != nil {
-			return err
-		}
-		claim := greeting{Member: h.self, Joining: joining, Nonce: rand.Text(), Proof: prove(peer, challenge.Nonce, h.self, h.member)}
-		if err := h.send(claim, nil); err != nil {
-			return err
-		}
-		if h.arena, err = h.receive(&reply, 1); err != nil {
-			return err
-		}
-		if !hmac.Equal(reply.Proof, prove(peer, claim.Nonce, h.member, h.self)) {
-			return fmt.Errorf("mooncake: cannot link to rank %d: %w", peer.Rank, errWrongKey)
-		}
+	return n.shakeHands(conn, func(h *handshake) error {
 		h.card = peer
-		n.beat()
-		return h.send(greeting{Card: n.card}, n.arena.File)
+		if err := h.introduce(h.socket, greeting{Joining: joining}); err != nil {
+			return err
+		}
+		if err := h.send(greeting{Card: n.card, Beat: n.beat()}, h.ownArena()); err != nil || h.isLocal() {
+			return err
+		}
+		data, err := n.connectTo(peer)
+		if err != nil {
+			return err
+		}
+		defer context.AfterFunc(h.ctx, func() { _ = data.Close() })()
+		if err := h.introduce(newSocket(data), greeting{ForData: true}); err != nil {
+			return errors.Join(err, data.Close())
+		}
+		return h.openPath(data.(*net.TCPConn))
 	})
 }
 
-func (n *Node) accept() {
-	slots := make(chan struct{}, maxHandshakes)
-	for {
-		conn, err := n.listener.AcceptUnix()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		}
-		if err != nil {
-			n.log.Warn("accepting a peer failed", zap.Error(err))
-			time.Sleep(time.Second)
-			continue
-		}
-		slots <- struct{}{}
-		n.workers.Go(func() {
-			defer func() { <-slots }()
-			if err := n.shakeHands(conn, n.admit); err != nil {
-				n.log.Debug("refused a connection", zap.Error(err))
-			}
-		})
+func (h *handshake) ownArena() *os.File {
+	if h.isLocal() {
+		return h.node.arena.File
 	}
+	return nil
+}
+
+// introduce is the dialler's part of the proofs.
+func (h *handshake) introduce(s socket, claim greeting) (err error) {
+	var challenge, reply greeting
+	if err := s.hear(&challenge); err != nil {
+		return err
+	}
+	if challenge.Socket != h.card.Socket {
+		return fmt.Errorf("another node has the address of rank %d", h.card.Rank)
+	}
+	if !claim.ForData {
+		if err := h.reserve(challenge.Member, func() bool { return challenge.Member.Rank == h.card.Rank }); err != nil {
+			return err
+		}
+	}
+	claim.Member, claim.Nonce, claim.Proof = h.self, rand.Text(), h.card.sign(challenge.Nonce, h.self, h.member)
+	if err := s.send(claim, nil); err != nil {
+		return err
+	}
+	if h.arena, err = s.receive(&reply, 1); err != nil {
+		return err
+	}
+	if h.beat = reply.Beat; !hmac.Equal(reply.Proof, h.card.sign(claim.Nonce, h.member, h.self)) {
+		return fmt.Errorf("mooncake: cannot link to rank %d: %w", h.card.Rank, errWrongKey)
+	}
+	return nil
 }
 
 func (n *Node) admit(h *handshake) (err error) {
-	challenge := greeting{Member: h.self, Nonce: rand.Text()}
+	challenge := greeting{Member: h.self, Socket: n.card.Socket, Nonce: rand.Text()}
 	if err := h.send(challenge, nil); err != nil {
 		return err
 	}
@@ -112,31 +139,50 @@ func (n *Node) admit(h *handshake) (err error) {
 	if err := h.hear(&claim); err != nil {
 		return err
 	}
-	if !hmac.Equal(claim.Proof, prove(n.card, challenge.Nonce, claim.Member, h.self)) {
+	if !hmac.Equal(claim.Proof, n.card.sign(challenge.Nonce, claim.Member, h.self)) {
 		return errors.Join(errWrongKey, h.send(greeting{}, nil))
+	}
+	n.forgetStranger(h.conn)
+	reply := greeting{Proof: n.card.sign(claim.Nonce, h.self, claim.Member), Beat: n.beat()}
+	if claim.ForData {
+		return errors.Join(h.send(reply, nil), h.handOver(claim.Member))
 	}
 	if err := h.reserve(claim.Member, func() bool {
 		if claim.Joining {
 			return n.machine != nil
 		}
-		expected := n.expected[claim.Member.Rank]
-		return expected && n.linkTo(claim.Member.Rank) == nil
+		return n.expected[claim.Member.Rank] && n.linkTo(claim.Member.Rank) == nil
 	}); err != nil {
 		return err
 	}
-	n.beat()
-	if err := h.send(greeting{Proof: prove(n.card, claim.Nonce, h.self, h.member)}, n.arena.File); err != nil {
+	if err := h.send(reply, h.ownArena()); err != nil {
 		return err
 	}
-	h.arena, err = h.receive(&last, 1)
-	h.card = last.Card
-	return err
+	if h.arena, err = h.receive(&last, 1); err != nil {
+		return err
+	}
+	if h.card, h.beat = last.Card, last.Beat; h.isLocal() {
+		return nil
+	}
+	select {
+	case data := <-h.reserved:
+		return h.openPath(data)
+	case <-h.ctx.Done():
+		return errors.New("the peer did not connect for data")
+	}
 }
 
-func (h *handshake) hear(g *greeting) error {
-	file, err := h.receive(g, 1)
-	_ = file.Close()
-	return err
+func (h *handshake) handOver(peer membership.Member) error {
+	h.node.mu.Lock()
+	defer h.node.mu.Unlock()
+	if conn, isTCP := h.conn.(*net.TCPConn); isTCP {
+		select {
+		case h.node.shaking[peer.ID] <- conn:
+			return errHandedOver
+		default:
+		}
+	}
+	return fmt.Errorf("no link to rank %d is being made", peer.Rank)
 }
 
 // reserve keeps two nodes that dial each other from getting two links.
@@ -144,49 +190,52 @@ func (h *handshake) reserve(peer membership.Member, wanted func() bool) error {
 	n := h.node
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if !wanted() || n.shaking[peer.ID] || n.links[peer.ID] != nil {
+	if !wanted() || n.shaking[peer.ID] != nil || n.links[peer.ID] != nil {
 		return fmt.Errorf("a link to rank %d is not wanted", peer.Rank)
 	}
-	h.member, n.shaking[peer.ID] = peer, true
+	h.member, h.reserved = peer, make(chan *net.TCPConn, 1)
+	n.shaking[peer.ID] = h.reserved
 	return nil
 }
 
 // shakeHands runs one side of the handshake, and keeps the link.
-func (n *Node) shakeHands(conn *net.UnixConn, side func(*handshake) error) error {
+func (n *Node) shakeHands(conn stream, side func(*handshake) error) error {
+	ctx, cancel := context.WithTimeout(n.running, handshakeTimeout)
+	defer cancel()
 	n.mu.Lock()
-	h := &handshake{&link{socket: newSocket(conn), clockOffset: math.MaxInt64, hellos: map[string][]hello{}}, n, n.self}
+	h := &handshake{link: &link{socket: newSocket(conn), clockOffset: math.MaxInt64, hellos: map[string][]hello{}}, node: n, ctx: ctx, self: n.self}
 	n.mu.Unlock()
-	_ = conn.SetReadDeadline(time.Now().Add(handshakeTimeout))
-	shaken := make(chan struct{})
-	go func() {
-		select {
-		case <-n.closing:
-			_ = conn.Close()
-		case <-shaken:
-		}
-	}()
+	inTime := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	err := side(h)
-	close(shaken)
-	_ = conn.SetReadDeadline(time.Time{})
-	if err == nil {
+	if !inTime() && err == nil {
+		err = ctx.Err()
+	}
+	if err == nil && h.isLocal() {
 		h.head, err = memfd.Map(h.arena, 0, pulseBytes)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	delete(n.shaking, h.member.ID)
+	if h.reserved != nil {
+		delete(n.shaking, h.member.ID)
+	}
 	if err == nil && (n.holders == 0 || n.self != h.self) {
 		err = fmt.Errorf("a link to rank %d is no longer wanted", h.member.Rank)
 	}
 	if err != nil {
-		_ = conn.Close()
+		if len(h.reserved) > 0 {
+			_ = (<-h.reserved).Close()
+		}
+		if !errors.Is(err, errHandedOver) {
+			_ = conn.Close()
+		}
 		n.free(h.link)
 		return err
 	}
-	h.clockOffset = now() - time.Duration(h.pulse().beat.Load())
+	h.heard(h.beat)
 	n.links[h.member.ID], n.cards[h.member.Rank] = h.link, h.card
 	n.workers.Go(func() { n.serve(h.link) })
 	n.announce()
-	n.log.Debug("linked", zap.Int("peer", h.member.Rank))
+	n.log.Debug("linked", zap.Int("peer", h.member.Rank), zap.String("by", h.way))
 	return nil
 }
 

@@ -3,7 +3,6 @@ package node
 import (
 	"errors"
 	"io"
-	"math"
 	"net"
 	"os"
 	"time"
@@ -21,9 +20,12 @@ type link struct {
 	socket
 	member membership.Member
 	card   card
-	arena  *os.File
-	head   memfd.Segment
+	// A link on one host has the peer's arena, and any other is far.
+	arena *os.File
+	head  memfd.Segment
+	far
 
+	// lastSign is when the peer last beat, by this node's clock.
 	clockOffset, lastSign time.Duration
 	// cause is set once the pulse has shown that the peer ended, which was noticed at endedAt.
 	cause   string
@@ -55,6 +57,9 @@ type message struct {
 	// Return gives back the receiver's region at that offset.
 	Return int64  `json:",omitempty"`
 	Debts  *debts `json:",omitempty"`
+	// These stand in for the pulse, on a far link.
+	Beat     time.Duration `json:",omitempty"`
+	Farewell bool          `json:",omitempty"`
 }
 
 type received struct {
@@ -69,9 +74,9 @@ func (n *Node) send(l *link, m message, file *os.File) {
 	if l == nil || l.closed {
 		return
 	}
-	for _, p := range packetsOf(m, file) {
+	for _, p := range l.packetsOf(m, file) {
 		if len(l.backlog) == 0 {
-			if err := l.write(p, false); !errors.Is(err, unix.EAGAIN) {
+			if err := l.write(&p, false); !errors.Is(err, unix.EAGAIN) {
 				n.checkWrite(l, err)
 				continue
 			}
@@ -101,7 +106,7 @@ func (n *Node) flush(l *link) {
 	for ; len(l.backlog) > 0; l.backlog = l.backlog[1:] {
 		p := l.backlog[0]
 		n.mu.Unlock()
-		n.checkWrite(l, l.write(p, true))
+		n.checkWrite(l, l.write(&p, true))
 		_ = p.file.Close()
 		n.mu.Lock()
 	}
@@ -120,16 +125,23 @@ func (n *Node) checkWrite(l *link, err error) {
 func (n *Node) serve(l *link) {
 	for {
 		var m message
-		file, err := l.receive(&m, math.MaxInt)
+		file, err := l.receive(&m, maxPackets)
 		if err != nil {
-			if !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) {
+			if !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) && !errors.Is(err, unix.ECONNRESET) {
 				n.log.Warn("a link broke", zap.Int("peer", l.member.Rank), zap.Error(err))
 			}
 			_ = file.Close()
 			break
 		}
 		n.mu.Lock()
-		if m.Log != nil && n.machine != nil && n.links[l.member.ID] == l {
+		if l.lastRead = now(); m.Beat != 0 {
+			l.heard(m.Beat)
+			n.mu.Unlock()
+			continue
+		}
+		if m.Farewell {
+			l.ending = leftJob
+		} else if m.Log != nil && n.machine != nil && n.links[l.member.ID] == l {
 			if len(m.Log.Ended) > 0 {
 				// Whether the dead were answering until they ended is for each member to see.
 				n.feelPulses()
@@ -154,6 +166,9 @@ func (n *Node) serve(l *link) {
 		n.free(l)
 	} else {
 		n.dropIfStranger(l)
+	}
+	if l.path != nil && !l.dropped && l.ending == "" {
+		n.workers.Go(func() { n.probe(l) })
 	}
 	n.pump()
 	n.announce()
@@ -230,6 +245,9 @@ func (n *Node) free(l *link) {
 	}
 	l.inbox = nil
 	n.forgiveLoans(l)
+	if l.path != nil {
+		n.workers.Go(l.path.Close)
+	}
 	l.head.Unmap()
 	_ = l.arena.Close()
 }

@@ -28,11 +28,14 @@ type Node struct {
 	rank     int
 	log      *zap.Logger
 	card     card
-	listener *net.UnixListener
+	settings Settings
+	doors
 	// head is the start of the arena: the pulse, and then the fences.
 	head    memfd.Segment
 	endLife func()
-	closing chan struct{}
+	// running ends when the node is released.
+	running context.Context
+	stop    func()
 	workers sync.WaitGroup
 	// entering is a lock that can be waited for under a context. Its holder founds or enters the job.
 	entering chan struct{}
@@ -67,7 +70,7 @@ type job struct {
 	covered map[int]bool
 	// links holds the links by their peers' IDs, and shaking the IDs that are in a handshake.
 	links   map[uint64]*link
-	shaking map[uint64]bool
+	shaking map[uint64]chan *net.TCPConn
 	// expected holds the founders that may dial this one.
 	expected map[int]bool
 	// cards holds the last card that was seen for each rank, and origin the team whose store has more.
@@ -76,28 +79,32 @@ type job struct {
 }
 
 // New starts the node of the process with the given rank in the job.
-func New(rank int, failureTimeout time.Duration, log *zap.Logger) (*Node, error) {
+func New(rank int, settings Settings, log *zap.Logger) (*Node, error) {
 	host, err := hostIdentity()
 	if err != nil {
 		return nil, err
 	}
 	n := &Node{
 		rank: rank, log: log.With(zap.Int("rank", rank)),
-		card:    card{Rank: rank, Host: host, Socket: "@mooncake-" + rand.Text(), Key: rand.Text()},
-		closing: make(chan struct{}), entering: make(chan struct{}, 1), changed: make(chan struct{}),
+		card:     card{Rank: rank, Host: host, Socket: "@mooncake-" + rand.Text(), Key: rand.Text()},
+		settings: settings, entering: make(chan struct{}, 1), changed: make(chan struct{}),
 		holders: 1, loans: map[int64]*loan{}, borrowed: map[*Region]struct{}{},
 		teams: map[uint64]*Team{}, named: map[string][]*Team{},
 		job: job{
 			residents: map[int]membership.Member{}, covered: map[int]bool{}, links: map[uint64]*link{},
-			shaking: map[uint64]bool{}, expected: map[int]bool{}, cards: map[int]card{},
+			shaking: map[uint64]chan *net.TCPConn{}, expected: map[int]bool{}, cards: map[int]card{},
 		},
-		clock: clock{failureTimeout: failureTimeout, retime: make(chan struct{}, 1), patrols: map[*func()]struct{}{}},
+		clock: clock{failureTimeout: settings.FailureTimeout, retime: make(chan struct{}, 1), patrols: map[*func()]struct{}{}},
+	}
+	if settings.Transport != Any {
+		n.card.Host = ""
 	}
 	if err := n.open(); err != nil {
 		return nil, fmt.Errorf("mooncake: starting a node: %w", err)
 	}
 	n.incarnate()
-	n.workers.Go(n.accept)
+	n.running, n.stop = context.WithCancel(context.Background())
+	n.openDoors()
 	n.workers.Go(n.keepTime)
 	n.workers.Go(n.keepVigil)
 	return n, nil
@@ -109,9 +116,10 @@ func (n *Node) open() (err error) {
 	}
 	if n.head, _, err = n.arena.Allocate(headBytes); err == nil {
 		if n.endLife, err = n.pulse().life.Hold(); err == nil {
-			if n.listener, err = net.ListenUnix(network, &net.UnixAddr{Name: n.card.Socket}); err == nil {
+			if err = n.listen(); err == nil {
 				return nil
 			}
+			n.closeDoors()
 			n.endLife()
 		}
 	}
@@ -149,10 +157,15 @@ func (n *Node) Release() {
 	}
 	n.pulse().member.Store(0)
 	n.machine = nil
-	close(n.closing)
+	for _, l := range n.links {
+		if l.path != nil {
+			n.send(l, message{Farewell: true}, nil)
+		}
+	}
+	n.stop()
 	n.mu.Unlock()
 	n.endLife()
-	_ = n.listener.Close()
+	n.closeDoors()
 	n.endVigil()
 	n.mu.Lock()
 	n.dropLinks()

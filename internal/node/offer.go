@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 
@@ -13,7 +14,7 @@ import (
 	"github.com/mooncake-go/mooncake/internal/roster"
 )
 
-// offer gives a peer a window: a region of the sender's arena, or else a file.
+// offer gives a peer a window: a region of the sender's arena, a mirror, a file, or nothing that can reach it.
 type offer struct {
 	Name string
 	// From and To are the sender's and the receiver's numbers for the team.
@@ -21,6 +22,7 @@ type offer struct {
 	Topic, Note string `json:",omitempty"`
 	Offset      int64  `json:",omitempty"`
 	Size        int    `json:",omitempty"`
+	Mirror      uint64 `json:",omitempty"`
 }
 
 // Gift is what a peer has offered. The taker closes it.
@@ -30,6 +32,9 @@ type Gift struct {
 	File   *os.File
 	Region *Region
 	err    error
+	// mirror and size are those of an offer from another host.
+	mirror uint64
+	size   int
 }
 
 // offers is a team's part in the passing of windows.
@@ -37,11 +42,15 @@ type offers struct {
 	// standing holds what this rank gives to every seat, present or future.
 	standing []*standingOffer
 	taken    map[offerKey]Gift
+	// mirrors holds those that were offered and have not been taken.
+	mirrors map[offerKey]*Region
 }
 
 type standingOffer struct {
 	offer
-	export func() (*os.File, error)
+	// A file has export, and a region signalled.
+	export    func() (*os.File, error)
+	signalled func()
 }
 
 type offerKey struct {
@@ -61,7 +70,7 @@ func (t *Team) Offer(topic, note string, export func() (*os.File, error)) error 
 	defer func() { _ = file.Close() }()
 	t.node.mu.Lock()
 	defer t.node.mu.Unlock()
-	t.uphold(&standingOffer{offer{Topic: topic, Note: note}, export}, file)
+	t.uphold(&standingOffer{offer: offer{Topic: topic, Note: note}, export: export}, file)
 	return nil
 }
 
@@ -69,18 +78,27 @@ func (t *Team) uphold(o *standingOffer, file *os.File) {
 	t.standing = append(t.standing, o)
 	if t.seated {
 		for _, seat := range t.roster.Seats {
-			t.give(seat, o.offer, file)
+			t.give(seat, o, file)
 		}
 	}
 }
 
-func (t *Team) give(seat roster.Seat, o offer, file *os.File) {
-	n := t.node
+func (t *Team) give(seat roster.Seat, standing *standingOffer, file *os.File) {
+	n, o := t.node, standing.offer
 	l := n.links[seat.Member.ID]
 	if _, absent := t.roster.Absence(seat); absent || l == nil || !t.seated {
 		return
 	}
-	if o.Name, o.From, o.To = t.config.Name, t.id, seat.Team; file == nil {
+	switch o.Name, o.From, o.To = t.config.Name, t.id, seat.Team; {
+	case l.path != nil && file != nil:
+		file = nil
+	case l.path != nil:
+		var err error
+		if o.Mirror, err = t.exposeMirror(l, seat, standing); err != nil {
+			go func() { n.log.Error("offering a window failed", zap.Error(t.Abandon(err))) }()
+			return
+		}
+	case file == nil:
 		n.loans[o.Offset].borrowers[l]++
 	}
 	n.tell(seat.Member, message{Offer: &o}, file)
@@ -89,7 +107,7 @@ func (t *Team) give(seat roster.Seat, o offer, file *os.File) {
 func (t *Team) offerAll(seat roster.Seat) {
 	for _, o := range t.standing {
 		if o.export == nil {
-			t.give(seat, o.offer, nil)
+			t.give(seat, o, nil)
 		} else {
 			go t.exportTo(seat, o, t.id)
 		}
@@ -108,22 +126,25 @@ func (t *Team) exportTo(seat roster.Seat, o *standingOffer, incarnation uint64) 
 	t.node.mu.Lock()
 	defer t.node.mu.Unlock()
 	if t.id == incarnation {
-		t.give(seat, o.offer, file)
+		t.give(seat, o, file)
 	}
 }
 
 func (n *Node) offered(l *link, o offer, file *os.File) {
-	t, gift := n.teams[o.To], Gift{Note: o.Note, File: file}
+	t, gift := n.teams[o.To], Gift{Note: o.Note, File: file, mirror: o.Mirror, size: o.Size}
 	if t == nil || (t.roster != nil && !t.seated) {
 		// The sender counts on an incarnation whose notice it may have missed.
 		n.tell(l.member, message{Notice: &notice{Name: o.Name, Team: o.To, Cause: closedGroup}}, nil)
-		if _ = file.Close(); file == nil {
+		if _ = file.Close(); file == nil && l.path == nil {
 			n.send(l, message{Return: o.Offset}, nil)
 		}
 		return
 	}
-	if file == nil {
+	switch {
+	case l.path == nil && file == nil:
 		gift.Region, gift.err = n.borrow(l, o)
+	case l.path != nil && o.Mirror == 0:
+		gift.err = fmt.Errorf("mooncake: rank %d is reached by %s, which cannot carry calls on GPU memory yet", l.member.Rank, l.way)
 	}
 	key := offerKey{l.member, o.From, o.Topic}
 	t.taken[key].release()
@@ -134,21 +155,20 @@ func (n *Node) offered(l *link, o offer, file *os.File) {
 
 // dropGifts releases what was never taken from seats that are not needed.
 func (t *Team) dropGifts(needed map[roster.Seat]bool) {
-	for key, gift := range t.taken {
-		rank := -1
-		if needed != nil {
-			rank = slices.Index(t.roster.JobRanks, key.member.Rank)
+	unneeded := func(key offerKey) bool {
+		if needed == nil {
+			return true
 		}
-		if rank < 0 || !t.gaveFromNewest(rank, key) || !needed[t.roster.Seats[rank]] {
+		seat := t.roster.Seats[slices.Index(t.roster.JobRanks, key.member.Rank)]
+		return seat.Member != key.member || seat.Team != key.team || !needed[seat]
+	}
+	for key, gift := range t.taken {
+		if unneeded(key) {
 			gift.release()
 			delete(t.taken, key)
 		}
 	}
-}
-
-func (t *Team) gaveFromNewest(rank int, key offerKey) bool {
-	seat := t.roster.Seats[rank]
-	return seat.Member == key.member && seat.Team == key.team
+	t.dropMirrors(unneeded)
 }
 
 func (g Gift) release() {
@@ -168,10 +188,14 @@ func (t *Team) take(seat roster.Seat, topic string) (Gift, bool, error) {
 	key := offerKey{seat.Member, seat.Team, topic}
 	if gift, found := t.taken[key]; found {
 		delete(t.taken, key)
-		return gift, true, gift.err
+		gift, err := t.takeMirror(key, gift)
+		return gift, true, err
 	}
-	_, absent := t.roster.Absence(seat)
-	return Gift{}, absent, t.Err()
+	if _, absent := t.roster.Absence(seat); !absent || t.Err() != nil {
+		return Gift{}, absent, t.Err()
+	}
+	gift, err := t.takeMirror(key, Gift{})
+	return gift, true, err
 }
 
 // Take waits until TryTake finds something. A region is offered without its owner's user doing

@@ -41,7 +41,7 @@ func (p *pulse) ousted() bool { return p.evicted.Load() == p.member.Load() }
 
 // clock is the node's periodic work.
 type clock struct {
-	failureTimeout time.Duration
+	failureTimeout, beatsSent time.Duration
 	// retime has the next tick come at once.
 	retime  chan struct{}
 	patrols map[*func()]struct{}
@@ -56,7 +56,38 @@ func now() time.Duration { return time.Since(started) }
 
 func (n *Node) pulse() *pulse { return memfd.At[pulse](n.head, 0) }
 
-func (n *Node) beat() { n.pulse().beat.Store(int64(now())) }
+func (n *Node) beat() time.Duration {
+	at := now()
+	n.pulse().beat.Store(int64(at))
+	return at
+}
+
+// heard takes in a beat by the peer's clock. The least difference that was seen between the clocks is
+// the nearest to the true one, but those of two hosts also drift.
+func (l *link) heard(beat time.Duration) {
+	const mostDrift = 1000
+	if l.lastSign != 0 && l.path != nil {
+		l.clockOffset += max(0, beat+l.clockOffset-l.lastSign) / mostDrift
+	}
+	l.clockOffset = min(l.clockOffset, now()-beat)
+	l.lastSign = max(l.lastSign, beat+l.clockOffset)
+}
+
+// feel returns how the peer has ended, or "".
+func (l *link) feel() string {
+	if l.path != nil {
+		return l.ending
+	}
+	theirs := l.pulse()
+	l.heard(time.Duration(theirs.beat.Load()))
+	switch died := theirs.life.Ended(); {
+	case theirs.member.Load() != l.member.ID:
+		return leftJob
+	case died:
+		return processEnded
+	}
+	return ""
+}
 
 // SetFailureTimeout sets how long a peer may be silent before this node asks for its eviction.
 func (n *Node) SetFailureTimeout(timeout time.Duration) {
@@ -80,7 +111,7 @@ func (n *Node) keepTime() {
 	defer timer.Stop()
 	for {
 		select {
-		case <-n.closing:
+		case <-n.running.Done():
 			return
 		case <-n.retime:
 		case <-timer.C:
@@ -92,9 +123,13 @@ func (n *Node) keepTime() {
 			next = n.machine.Tick(now())
 			n.pump()
 		}
+		paths := n.sendBeats()
 		checks := slices.Collect(maps.Keys(n.patrols))
 		n.mu.Unlock()
 		timer.Reset(next - now())
+		for _, path := range paths {
+			path.Poll()
+		}
 		for _, check := range checks {
 			(*check)()
 		}
@@ -105,25 +140,13 @@ func (n *Node) keepTime() {
 func (n *Node) feelPulses() {
 	var ended []*link
 	for _, l := range n.links {
-		theirs := l.pulse()
-		// Clocks may differ, and the least difference that was seen is the nearest to the true one.
-		beat := time.Duration(theirs.beat.Load())
-		l.clockOffset = min(l.clockOffset, now()-beat)
-		l.lastSign = beat + l.clockOffset
-		if n.machine != nil && !l.closed {
+		cause := l.feel()
+		if n.machine != nil && !l.closed && !l.severed {
 			n.machine.Heard(l.lastSign, l.member)
 		}
-		switch died := theirs.life.Ended(); {
-		case l.cause != "":
-			continue
-		case theirs.member.Load() != l.member.ID:
-			l.cause = leftJob
-		case died:
-			l.cause = processEnded
-		default:
-			continue
+		if cause != "" && l.cause == "" {
+			l.cause, l.endedAt, ended = cause, now(), append(ended, l)
 		}
-		l.endedAt, ended = now(), append(ended, l)
 	}
 	for _, l := range ended {
 		if n.machine != nil {
@@ -147,7 +170,7 @@ func (n *Node) keepVigil() {
 		sleep := func(time.Duration) {
 			select {
 			case <-changed:
-			case <-n.closing:
+			case <-n.running.Done():
 			}
 		}
 		if n.watched != nil {
@@ -163,7 +186,7 @@ func (n *Node) keepVigil() {
 func (n *Node) neighbour() (next *link) {
 	distance := func(member membership.Member) uint { return uint(member.Rank - n.rank) }
 	for _, member := range n.residents {
-		if l := n.links[member.ID]; l != nil && l.cause == "" && (next == nil || distance(member) < distance(next.member)) {
+		if l := n.links[member.ID]; l != nil && l.path == nil && l.cause == "" && (next == nil || distance(member) < distance(next.member)) {
 			next = l
 		}
 	}

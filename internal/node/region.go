@@ -6,16 +6,22 @@ import (
 
 	"github.com/mooncake-go/mooncake/internal/membership"
 	"github.com/mooncake-go/mooncake/internal/memfd"
+	"github.com/mooncake-go/mooncake/internal/transport"
 )
 
-// Region is a mapping of shared memory: this rank's own, or one that a peer has lent.
+// Region is a mapping of memory: this rank's own, one that a peer has lent, or the mirror of one on another host.
 type Region struct {
 	Memory memfd.Segment
+	// A mirror has the Path to its peer, and the number of that peer's mirror of this rank, or 0 if it gave none.
+	Path    transport.Path
+	Target  uint64
+	exposed uint64
+
 	node   *Node
 	offset int64
-	// One of lender and owner is set.
 	lender *link
 	owner  *Team
+	topic  string
 }
 
 // loan keeps a region's pages until its owner and all who borrowed it have closed it.
@@ -26,7 +32,8 @@ type loan struct {
 }
 
 // Share makes a zeroed region, and offers it to every peer and to each that is activated later.
-func (t *Team) Share(topic string, size int) (*Region, error) {
+// signalled gets its memory after each signal that a mirror of this topic gets. It must not block.
+func (t *Team) Share(topic string, size int, signalled func(own memfd.Segment)) (*Region, error) {
 	n := t.node
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -35,8 +42,8 @@ func (t *Team) Share(topic string, size int) (*Region, error) {
 		return nil, err
 	}
 	n.loans[offset] = &loan{size: size, borrowers: map[*link]int{}}
-	t.uphold(&standingOffer{offer: offer{Topic: topic, Offset: offset, Size: size}}, nil)
-	return &Region{Memory: memory, node: n, offset: offset, owner: t}, nil
+	t.uphold(&standingOffer{offer: offer{Topic: topic, Offset: offset, Size: size}, signalled: func() { signalled(memory) }}, nil)
+	return &Region{Memory: memory, node: n, offset: offset, owner: t, topic: topic}, nil
 }
 
 func (n *Node) borrow(l *link, o offer) (*Region, error) {
@@ -51,26 +58,36 @@ func (n *Node) borrow(l *link, o offer) (*Region, error) {
 
 // Close unmaps the region, before its team is closed. Peers keep their own mappings.
 func (r *Region) Close() {
-	// Unmapping the last of a dead peer's memory frees it, which takes too long to hold the lock for.
-	r.Memory.Unmap()
-	r.Memory = nil
+	if r.Path != nil {
+		r.release()
+		return
+	}
+	if r.lender != nil {
+		// Unmapping the last of a dead peer's memory frees it, which takes too long to hold the lock for.
+		r.Memory.Unmap()
+		r.Memory = nil
+	}
 	r.node.mu.Lock()
 	defer r.node.mu.Unlock()
 	r.release()
 }
 
 func (r *Region) release() {
-	if r == nil {
+	switch {
+	case r == nil:
 		return
-	}
-	if r.Memory.Unmap(); r.lender != nil {
+	case r.Path != nil:
+		r.Path.Withdraw(r.exposed)
+	case r.lender != nil:
 		delete(r.node.borrowed, r)
 		r.node.send(r.lender, message{Return: r.offset}, nil)
-		return
+	default:
+		r.owner.standing = slices.DeleteFunc(r.owner.standing, func(o *standingOffer) bool { return o.Offset == r.offset })
+		r.owner.dropMirrors(func(key offerKey) bool { return key.topic == r.topic })
+		r.node.loans[r.offset].closed = true
+		r.node.settleLoan(r.offset)
 	}
-	r.owner.standing = slices.DeleteFunc(r.owner.standing, func(o *standingOffer) bool { return o.Offset == r.offset })
-	r.node.loans[r.offset].closed = true
-	r.node.settleLoan(r.offset)
+	r.Memory.Unmap()
 }
 
 func (n *Node) returned(l *link, offset int64) {

@@ -101,6 +101,7 @@ func (t *Team) follow(step func(*roster.Roster)) {
 	r := t.roster
 	step(r)
 	for _, event := range r.Events() {
+		t.node.links[event.Seat.Member.ID].drain()
 		switch {
 		case event.Cause == "":
 			t.welcome(event.Seat)

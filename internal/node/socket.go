@@ -2,26 +2,38 @@ package node
 
 import (
 	"bytes"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"os"
-	"slices"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
 
 const (
-	network = "unixpacket"
+	localNetwork = "unixpacket"
 	// A message is JSON, in packets that each begin with a byte which says whether more follow.
+	// Over TCP, two bytes of length come first.
 	packetBytes             = 16 << 10
 	lastPacket, morePackets = 0, 1
+	// maxPackets is far more than the state of the largest team takes.
+	maxPackets = 4096
 )
 
-// socket carries messages, each with a file or none.
+// stream is a Unix or a TCP connection.
+type stream interface {
+	net.Conn
+	syscall.Conn
+	CloseRead() error
+}
+
+// socket carries messages, on one host each with a file or none.
 type socket struct {
-	conn   *net.UnixConn
+	conn   stream
 	buffer []byte
 }
 
@@ -30,23 +42,36 @@ type packet struct {
 	file  *os.File
 }
 
-func newSocket(conn *net.UnixConn) socket { return socket{conn, make([]byte, packetBytes)} }
+func newSocket(conn stream) socket { return socket{conn, make([]byte, packetBytes)} }
 
-func packetsOf(body any, file *os.File) (packets []packet) {
+func (s socket) isLocal() bool {
+	_, isUnix := s.conn.(*net.UnixConn)
+	return isUnix
+}
+
+func (s socket) packetsOf(body any, file *os.File) (packets []packet) {
 	encoded, err := json.Marshal(body)
 	if err != nil {
 		panic(err)
 	}
-	for piece := range slices.Chunk(encoded, packetBytes-1) {
-		packets = append(packets, packet{bytes: append([]byte{morePackets}, piece...)})
+	for len(encoded) > 0 {
+		var p packet
+		size, sequel := min(len(encoded), packetBytes-1), byte(morePackets)
+		if size == len(encoded) {
+			sequel, p.file = lastPacket, file
+		}
+		if !s.isLocal() {
+			p.bytes = binary.LittleEndian.AppendUint16(nil, uint16(1+size))
+		}
+		p.bytes, encoded = append(append(p.bytes, sequel), encoded[:size]...), encoded[size:]
+		packets = append(packets, p)
 	}
-	last := &packets[len(packets)-1]
-	last.bytes[0], last.file = lastPacket, file
 	return packets
 }
 
-// write sends a packet. Unless it may block, it returns EAGAIN if the peer has not read enough.
-func (s socket) write(p packet, blocks bool) (err error) {
+// write sends a packet. Unless it may block, it returns EAGAIN if the peer has not read
+// enough, and leaves in the packet what remains.
+func (s socket) write(p *packet, blocks bool) (err error) {
 	var rights []byte
 	if p.file != nil {
 		rights = unix.UnixRights(int(p.file.Fd()))
@@ -56,15 +81,20 @@ func (s socket) write(p packet, blocks bool) (err error) {
 		return err
 	}
 	closed := raw.Write(func(fd uintptr) bool {
-		err = unix.Sendmsg(int(fd), p.bytes, rights, nil, unix.MSG_NOSIGNAL)
+		for err = nil; err == nil && len(p.bytes) > 0; {
+			var sent int
+			if sent, err = unix.SendmsgN(int(fd), p.bytes, rights, nil, unix.MSG_NOSIGNAL); err == nil {
+				p.bytes = p.bytes[sent:]
+			}
+		}
 		return !blocks || !errors.Is(err, unix.EAGAIN)
 	})
 	return errors.Join(closed, err)
 }
 
 func (s socket) send(body any, file *os.File) error {
-	for _, p := range packetsOf(body, file) {
-		if err := s.write(p, true); err != nil {
+	for _, p := range s.packetsOf(body, file) {
+		if err := s.write(&p, true); err != nil {
 			return err
 		}
 	}
@@ -87,12 +117,35 @@ func (s socket) receive(body any, maxPackets int) (*os.File, error) {
 	return nil, errors.New("a message is too long")
 }
 
-func (s socket) read() (p packet, err error) {
+// hear reads a message of a peer that has yet to prove itself.
+func (s socket) hear(body any) error {
+	file, err := s.receive(body, 1)
+	_ = file.Close()
+	return err
+}
+
+func (s socket) read() (packet, error) {
+	if conn, isUnix := s.conn.(*net.UnixConn); isUnix {
+		return s.readLocal(conn)
+	}
+	// It reads no further than the packet, since the connection may go on as a path.
+	if _, err := io.ReadFull(s.conn, s.buffer[:2]); err != nil {
+		return packet{}, err
+	}
+	size := int(binary.LittleEndian.Uint16(s.buffer))
+	if size == 0 || size > packetBytes {
+		return packet{}, fmt.Errorf("a packet has %d bytes", size)
+	}
+	_, err := io.ReadFull(s.conn, s.buffer[:size])
+	return packet{bytes: s.buffer[:size]}, err
+}
+
+func (s socket) readLocal(conn *net.UnixConn) (p packet, err error) {
 	control := make([]byte, unix.CmsgLen(4))
-	size, controlSize, flags, _, err := s.conn.ReadMsgUnix(s.buffer, control)
+	size, controlSize, flags, _, err := conn.ReadMsgUnix(s.buffer, control)
 	if errors.Is(err, unix.ECONNRESET) {
 		// Linux reports this once, ahead of the messages that the peer sent before it ended.
-		return s.read()
+		return s.readLocal(conn)
 	}
 	if err != nil {
 		return p, err

@@ -94,7 +94,7 @@ func (n *Node) register(config TeamConfig) (*Team, error) {
 	}
 	t := &Team{
 		node: n, config: config, rank: slices.Index(config.Ranks, n.rank), mask: roster.Mask{Manual: config.ManualSync},
-		joining: joining{holds: map[int]hold{}}, offers: offers{taken: map[offerKey]Gift{}},
+		joining: joining{holds: map[int]hold{}}, offers: offers{taken: map[offerKey]Gift{}, mirrors: map[offerKey]*Region{}},
 		watchers: map[*func()]struct{}{}, listeners: map[*listener]struct{}{},
 	}
 	t.timeout.Store(int64(config.Timeout))

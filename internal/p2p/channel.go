@@ -15,6 +15,8 @@ type channel struct {
 	peer int
 	// reached says that the peer's window is mapped. Nothing is written before.
 	reached bool
+	// readAsForwarded is the count of read cells that a peer on another host was last told.
+	readAsForwarded uint64
 	// sends and streams hold, by the sender's number, the sends that are not settled and the
 	// receives that have accepted one.
 	sends, streams map[uint64]*Request
@@ -58,7 +60,7 @@ func (h *Host) advance(c *channel) bool {
 	if len(c.streams) > 0 {
 		h.endWithdrawnStreams(c)
 	}
-	for len(c.control) > 0 && c.write(c.control[0].cellTerms, c.control[0].payload) {
+	for len(c.control) > 0 && h.write(c, c.control[0].cellTerms, c.control[0].payload) {
 		sent := c.control[0]
 		if c.control = dropFirst(c.control); sent.then != nil {
 			h.finish(sent.then, sent.err)
@@ -67,7 +69,7 @@ func (h *Host) advance(c *channel) bool {
 	for len(c.control) == 0 && len(c.bulk) > 0 && c.written-written < ringCells {
 		send := c.bulk[0]
 		piece := send.nextPiece()
-		if !c.write(cellTerms{kind: streamed, send: send.number}, piece) {
+		if !h.write(c, cellTerms{kind: streamed, send: send.number}, piece) {
 			break
 		}
 		h.window.Wake(c.peer)
@@ -78,8 +80,33 @@ func (h *Host) advance(c *channel) bool {
 	if c.written == written && c.read == read {
 		return false
 	}
+	if h.window.Mirrored(c.peer) && c.read-c.readAsForwarded >= ringCells/2 {
+		c.readAsForwarded = c.read
+		h.window.Forward(c.peer, c.peer*ringBytes+consumedAt)
+	}
 	h.window.Wake(c.peer)
 	return true
+}
+
+// write reports false if the ring is full.
+func (h *Host) write(c *channel, terms cellTerms, payload []byte) bool {
+	at := c.peer*ringBytes + cellAt(c.written)
+	if !c.write(terms, payload) {
+		return false
+	}
+	if h.window.Mirrored(c.peer) {
+		h.window.Put(c.peer, at+termsAt, payloadAt(len(payload))+len(payload)-termsAt)
+		h.window.Forward(c.peer, at)
+	}
+	return true
+}
+
+// forwardLabel follows each change to the label of a peer that has been reached.
+func (h *Host) forwardLabel(c *channel) {
+	for _, word := range labelWords {
+		h.window.Forward(c.peer, c.peer*ringBytes+labelAt+word)
+	}
+	h.window.Wake(c.peer)
 }
 
 func (h *Host) handle(c *channel, terms cellTerms, cell []byte) {

@@ -55,7 +55,7 @@ func (h *Host) withdraw(c *channel, newest, after uint64, reason error) {
 		}
 	}
 	if c.reached {
-		h.window.Wake(c.peer)
+		h.forwardLabel(c)
 	}
 }
 

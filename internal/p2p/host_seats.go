@@ -69,9 +69,13 @@ func (h *Host) channel(peer int) *channel {
 
 // reach looks for the peer's window and its ring, and reports whether the window is there.
 func (h *Host) reach(c *channel) bool {
-	var err error
-	if c.reached, err = h.window.TryReach(c.seat); err != nil {
-		_ = h.team.GiveUp(err)
+	if !c.reached {
+		var err error
+		if c.reached, err = h.window.TryReach(c.seat); err != nil {
+			_ = h.team.GiveUp(err)
+		} else if c.reached {
+			h.forwardLabel(c)
+		}
 	}
 	if c.reached {
 		rank := h.team.Rank()

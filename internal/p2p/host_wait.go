@@ -83,6 +83,9 @@ func (r *Request) finished() bool {
 func (r *Request) Test() (bool, error) {
 	if !r.finished() {
 		r.host.mu.Lock()
+		if r.host.window != nil {
+			r.host.window.Poll()
+		}
 		r.host.progress()
 		r.host.mu.Unlock()
 	}

@@ -14,6 +14,7 @@ const (
 	ringCells    = 8
 	payloadBytes = 32 << 10
 	headBytes    = 64
+	termsAt      = 8
 	cellBytes    = payloadBytes + shm.LineBytes
 	consumedAt   = ringCells * cellBytes
 	labelAt      = consumedAt + shm.LineBytes
@@ -45,6 +46,9 @@ type label struct {
 	// withdrawn is the newest send that was given up, with all before it, and after its timeout or 0.
 	withdrawn, after atomic.Uint64
 }
+
+// labelWords holds their offsets, in the order in which they are written.
+var labelWords = [...]int{16, 8, 0}
 
 func labelOf(memory []byte) *label { return memfd.At[label](memory, labelAt) }
 
@@ -86,17 +90,21 @@ func newRing(own []byte, reader roster.Seat) ring {
 	return ring{own: own}
 }
 
+func cellAt(count uint64) int { return int(count%ringCells) * cellBytes }
+
 func cellOf(memory []byte, count uint64) (*cellHead, []byte) {
-	at := int(count%ringCells) * cellBytes
+	at := cellAt(count)
 	return memfd.At[cellHead](memory, at), memory[at : at+cellBytes]
 }
 
-func payloadOf(cell []byte, size int) []byte {
+func payloadAt(size int) int {
 	if size <= inlineBytes {
-		return cell[inlineAt:][:size]
+		return inlineAt
 	}
-	return cell[shm.LineBytes:][:size]
+	return shm.LineBytes
 }
+
+func payloadOf(cell []byte, size int) []byte { return cell[payloadAt(size):][:size] }
 
 // write reports false if the ring is full.
 func (r *ring) write(terms cellTerms, payload []byte) bool {

@@ -16,6 +16,7 @@ func (w *Window) Flag(rank, offset int) *atomic.Uint64 {
 func (w *Window) Signal(peers []int, offset int, value uint64) {
 	w.Flag(w.team.Rank(), offset).Store(value)
 	for _, peer := range peers {
+		w.Forward(peer, offset)
 		w.Wake(peer)
 	}
 }
@@ -23,6 +24,10 @@ func (w *Window) Signal(peers []int, offset int, value uint64) {
 // Meet is Signal for a rank that will await the same flag of its peers next, and reports whether they
 // have raised it already. It looks for their flags while its own is still on its way.
 func (w *Window) Meet(peers []int, offset int, value uint64) (met bool) {
+	if w.HasMirrors() {
+		w.Signal(peers, offset, value)
+		return false
+	}
 	storeRelease(w.Flag(w.team.Rank(), offset), value)
 	patience := spins
 	for _, peer := range peers {
@@ -48,9 +53,11 @@ func (w *Window) Wake(peer int) {
 }
 
 // Interrupt wakes this rank's own sleepers.
-func (w *Window) Interrupt() {
-	if w.bell.Load() != 0 {
-		ring(w.bell)
+func (w *Window) Interrupt() { interrupt(w.bell) }
+
+func interrupt(bell *atomic.Uint32) {
+	if bell.Load() != 0 {
+		ring(bell)
 	}
 }
 

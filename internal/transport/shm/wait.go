@@ -21,24 +21,30 @@ const (
 
 // Backoff is the state of one wait: it spins, then yields, then sleeps. The zero value is new.
 type Backoff struct {
-	polls int
-	began time.Duration
-	armed bool
+	polls             int
+	began, quietSince time.Duration
+	armed             bool
 }
 
 // Pause lets a little time pass before the caller looks again for a signal from peer. It reports
 // whether the wait has grown long, so that the caller should now look for reasons to give up.
 func (w *Window) Pause(b *Backoff, peer int) (long bool) {
 	b.polls++
+	moved := w.Poll()
 	if b.polls <= spins {
 		relax()
 		return false
 	}
 	at := now()
 	if b.began == 0 {
-		b.began = at
+		b.began, b.quietSince = at, at
 	}
-	switch waited := at - b.began; {
+	if moved {
+		// It may all be for other windows, and go on for ever.
+		b.quietSince, b.armed = at, false
+		return b.polls%spins == 0
+	}
+	switch waited := at - b.quietSince; {
 	case b.armed || waited >= yieldFor:
 	case !crowded(at):
 		yield(at)
@@ -50,7 +56,7 @@ func (w *Window) Pause(b *Backoff, peer int) (long bool) {
 	bell, wanted := w.bell, doorbellFor(peer)
 	// Between setting the doorbell and sleeping on it, the caller looks once more.
 	if b.armed && bell.Load() == wanted {
-		memfd.Sleep(bell, wanted, task.Nap(b.Waited()))
+		w.watching(peer, func() { memfd.Sleep(bell, wanted, task.Nap(b.Waited())) })
 		b.armed = false
 		return true
 	}

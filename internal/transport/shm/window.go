@@ -1,7 +1,8 @@
-// Package shm is the transport for host memory on one host.
+// Package shm is windows in host memory.
 //
 // Each rank has a window that only it writes and that all of its peers map. It puts data there,
 // and signals by raising a flag. So a rank that has been evicted can overwrite nothing of its peers'.
+// A peer on another host has a mirror instead, which gets the ranges and flags that are meant for it.
 package shm
 
 import (
@@ -18,8 +19,12 @@ import (
 // LineBytes keeps words that different ranks write apart, also for adjacent-line prefetchers.
 const LineBytes = 128
 
-// doorbellBytes precede each window, and keep it page-aligned.
-const doorbellBytes = 4096
+// doorbellBytes follow each window.
+const doorbellBytes = LineBytes
+
+func doorbellOf(segment memfd.Segment) *atomic.Uint32 {
+	return memfd.At[atomic.Uint32](segment, len(segment)-doorbellBytes)
+}
 
 // Window is one rank's access to the windows of a whole team. Only Pause and Interrupt may run at the
 // same time as a change to whom it reaches.
@@ -33,24 +38,27 @@ type Window struct {
 	peers     []peer
 	memory    [][]byte
 	doorbells []*atomic.Uint32
-	unwatch   func()
+	// routes is nil unless a peer is mirrored.
+	routes  atomic.Pointer[[]route]
+	unwatch func()
 }
 
 // peer has a seat's region, or blank memory if the seat ended without having offered one.
 type peer struct {
-	seat   roster.Seat
-	region *node.Region
-	blank  memfd.Segment
+	seat     roster.Seat
+	region   *node.Region
+	blank    memfd.Segment
+	mirrored bool
 }
 
 // Open makes this rank's zeroed window and offers it, without waiting. Every member calls it with the
 // same topic and size. The window lasts through this rank's seats. A failure abandons the team.
 func Open(team *node.Team, topic string, size int) (*Window, error) {
-	own, err := team.Share(topic, doorbellBytes+size)
+	own, err := team.Share(topic, (size+LineBytes-1)/LineBytes*LineBytes+doorbellBytes, func(own memfd.Segment) { interrupt(doorbellOf(own)) })
 	if err != nil {
 		return nil, team.Abandon(err)
 	}
-	w := &Window{team: team, topic: topic, own: own, bell: memfd.At[atomic.Uint32](own.Memory, 0)}
+	w := &Window{team: team, topic: topic, own: own, bell: doorbellOf(own.Memory)}
 	w.place(team.Rank(), own.Memory)
 	w.unwatch = team.Watch(w.Interrupt)
 	return w, nil
@@ -61,7 +69,7 @@ func (w *Window) place(rank int, segment memfd.Segment) {
 		w.peers, w.memory = append(w.peers, make([]peer, more)...), append(w.memory, make([][]byte, more)...)
 		w.doorbells = append(w.doorbells, make([]*atomic.Uint32, more)...)
 	}
-	w.memory[rank], w.doorbells[rank] = segment[doorbellBytes:], memfd.At[atomic.Uint32](segment, 0)
+	w.memory[rank], w.doorbells[rank] = segment[:len(segment)-doorbellBytes], doorbellOf(segment)
 }
 
 // Reaches reports whether Of has the window of this very seat.
@@ -100,7 +108,7 @@ func (w *Window) TryReach(seat roster.Seat) (reached bool, err error) {
 }
 
 func (w *Window) accept(seat roster.Seat, region *node.Region) (err error) {
-	p, size := peer{seat: seat, region: region}, len(w.own.Memory)
+	p, size := peer{seat: seat, region: region, mirrored: region != nil && region.Path != nil}, len(w.own.Memory)
 	var segment memfd.Segment
 	if region == nil {
 		if p.blank, err = memfd.Blank(size); err != nil {
@@ -113,7 +121,9 @@ func (w *Window) accept(seat roster.Seat, region *node.Region) (err error) {
 	}
 	w.Forget(seat.Rank)
 	w.place(seat.Rank, segment)
-	w.peers[seat.Rank] = p
+	if w.peers[seat.Rank] = p; p.mirrored {
+		w.reroute()
+	}
 	return nil
 }
 
@@ -122,12 +132,16 @@ func (w *Window) Forget(rank int) {
 	if rank >= len(w.peers) || rank == w.team.Rank() {
 		return
 	}
-	if p := w.peers[rank]; p.region != nil {
+	p := w.peers[rank]
+	if w.peers[rank], w.memory[rank], w.doorbells[rank] = (peer{}), nil, nil; p.mirrored {
+		p.region.Path.Detach(w.own.Memory)
+		w.reroute()
+	}
+	if p.region != nil {
 		p.region.Close()
 	} else {
 		p.blank.Unmap()
 	}
-	w.peers[rank], w.memory[rank], w.doorbells[rank] = peer{}, nil, nil
 }
 
 // Enter reaches the members of a view and forgets all others. It returns the windows by rank.

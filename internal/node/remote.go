@@ -1,0 +1,159 @@
+package node
+
+import (
+	"crypto/hmac"
+	"encoding/binary"
+	"errors"
+	"net"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/mooncake-go/mooncake/internal/transport"
+	"github.com/mooncake-go/mooncake/internal/transport/tcp"
+)
+
+const (
+	// leastBeatGap keeps early ticks from sending more heartbeats.
+	leastBeatGap = 20 * time.Millisecond
+	// staleAfter is how long a link may be quiet before heartbeats also go as datagrams. TCP backs off
+	// while a network is out, and may stay quiet for as long again after it is back.
+	staleAfter = 160 * time.Millisecond
+	// flushLimit bounds how long a rank that leaves waits for a peer to take its last data.
+	flushLimit = 5 * time.Second
+)
+
+// far is the part of a link to a peer that shares no memory with this node.
+type far struct {
+	// path is nil on a local link.
+	path transport.Path
+	// way names the transport.
+	way string
+	// ending is how the peer is known to have ended, and severed says that its path is broken.
+	ending  string
+	severed bool
+	// lastRead is when the link's own socket last brought anything.
+	lastRead time.Duration
+}
+
+func (h *handshake) openPath(data *net.TCPConn) error {
+	n, l := h.node, h.link
+	path, err := tcp.New(data, func(err error) {
+		n.log.Debug("a path ended", zap.Int("peer", l.member.Rank), zap.Error(err))
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		l.severed = true
+	})
+	if err != nil {
+		return err
+	}
+	h.path, h.way, h.lastRead = path, "tcp", now()
+	return nil
+}
+
+// drain lands what a peer sent before it left, so that it is visible by the time its absence is.
+func (l *link) drain() {
+	const mostPolls = 64
+	for polls := 0; l != nil && l.path != nil && polls < mostPolls && l.path.Poll(); polls++ {
+	}
+}
+
+// Flush waits, bounded, until the peers on other hosts have all that this rank signalled. It precedes
+// a graceful end, which must fail none of the calls that this rank has finished.
+func (t *Team) Flush() {
+	var paths []transport.Path
+	t.node.mu.Lock()
+	for rank, seat := range t.Seating().Seats {
+		if l := t.node.links[seat.Member.ID]; t.seated && l != nil && l.path != nil && t.Absent(rank) == nil {
+			paths = append(paths, l.path)
+		}
+	}
+	t.node.mu.Unlock()
+	deadline := time.Now().Add(flushLimit)
+	for _, path := range paths {
+		path.Flush(time.Until(deadline))
+	}
+}
+
+// sendBeats also returns the paths, for the caller to poll: a peer may be flushing while no call runs here.
+func (n *Node) sendBeats() (paths []transport.Path) {
+	at := now()
+	if at-n.beatsSent < leastBeatGap {
+		return nil
+	}
+	n.beatsSent = at
+	for _, l := range n.links {
+		if l.path == nil || l.closed {
+			continue
+		}
+		if paths = append(paths, l.path); len(l.backlog) == 0 {
+			n.send(l, message{Beat: at}, nil)
+		}
+		if at-l.lastRead > staleAfter && n.beats != nil {
+			datagram := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, n.self.ID), uint64(at))
+			_, _ = n.beats.WriteToUDPAddrPort(append(datagram, l.card.sign(datagram, l.member.ID)...), netip.AddrPortFrom(l.card.Address.Addr(), l.card.BeatPort))
+		}
+	}
+	return paths
+}
+
+func (n *Node) hearDatagrams() {
+	const signedBytes = 16
+	buffer := make([]byte, 64)
+	for {
+		size, err := n.beats.Read(buffer)
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if size < signedBytes || !hmac.Equal(buffer[signedBytes:size], n.card.sign(buffer[:signedBytes], n.pulse().member.Load())) {
+			continue
+		}
+		n.mu.Lock()
+		if l := n.links[binary.LittleEndian.Uint64(buffer)]; l != nil && l.path != nil {
+			l.heard(time.Duration(binary.LittleEndian.Uint64(buffer[8:])))
+		}
+		n.mu.Unlock()
+	}
+}
+
+// probe follows the end of a link to another host. The peer has ended only if its address now refuses
+// connections, or another answers there. Otherwise it is silent, and may be in a job of its own.
+func (n *Node) probe(l *link) {
+	for pause := time.Millisecond; ; pause = min(2*pause, longestRedial) {
+		ending := n.lookFor(l)
+		n.mu.Lock()
+		if l.ending == "" {
+			l.ending = ending
+		}
+		n.feelPulses()
+		n.pump()
+		over := l.dropped || l.ending != ""
+		n.mu.Unlock()
+		if over {
+			return
+		}
+		time.Sleep(pause)
+	}
+}
+
+func (n *Node) lookFor(l *link) (ending string) {
+	conn, err := n.connectTo(l.card)
+	if errors.Is(err, syscall.ECONNREFUSED) {
+		return processEnded
+	}
+	if err != nil {
+		return ""
+	}
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetReadDeadline(time.Now().Add(longestRedial))
+	var challenge greeting
+	switch err := newSocket(conn).hear(&challenge); {
+	case err != nil || challenge.Member == l.member:
+		return ""
+	case challenge.Socket == l.card.Socket:
+		return leftJob
+	}
+	return processEnded
+}

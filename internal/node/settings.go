@@ -1,0 +1,87 @@
+package node
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+)
+
+// Transport limits how a node reaches its peers.
+type Transport int
+
+// The transports.
+const (
+	// Any is shared memory on one host, and between hosts RDMA if it works and else TCP.
+	Any Transport = iota
+	// TCP and RDMA are used for every peer, also on this host.
+	TCP
+	RDMA
+)
+
+// Settings are a node's.
+type Settings struct {
+	FailureTimeout time.Duration
+	Transport      Transport
+	// Address is where the node listens for other hosts. Without one it takes the address from which it
+	// reaches the host Near, or else that of its first interface.
+	Address netip.Addr
+	Near    string
+	// Devices names the RDMA devices to use. The default is all.
+	Devices []string
+}
+
+// address never asks for this host's name, which often maps to loopback.
+func (s *Settings) address() (netip.Addr, error) {
+	if s.Address.IsValid() {
+		return s.Address, nil
+	}
+	if routed, found := routeTo(s.Near); found {
+		return routed, nil
+	}
+	interfaces, err := net.Interfaces()
+	if err != nil {
+		return netip.Addr{}, fmt.Errorf("listing this host's addresses: %w", err)
+	}
+	var usable []netip.Addr
+	for _, i := range interfaces {
+		prefixes, _ := i.Addrs()
+		for _, prefix := range prefixes {
+			if p, err := netip.ParsePrefix(prefix.String()); err == nil && i.Flags&net.FlagRunning != 0 && (p.Addr().IsGlobalUnicast() || p.Addr().IsLoopback()) {
+				usable = append(usable, p.Addr())
+			}
+		}
+	}
+	if len(usable) == 0 {
+		return netip.Addr{}, nil
+	}
+	return slices.MinFunc(usable, func(a, b netip.Addr) int { return drawback(a) - drawback(b) }), nil
+}
+
+func drawback(address netip.Addr) (rank int) {
+	if address.IsLoopback() {
+		rank += 2
+	}
+	if address.Is6() {
+		rank++
+	}
+	return rank
+}
+
+func routeTo(host string) (netip.Addr, bool) {
+	if host == "" {
+		return netip.Addr{}, false
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
+	defer cancel()
+	// Connecting a datagram socket sends nothing.
+	conn, err := new(net.Dialer).DialContext(ctx, "udp", net.JoinHostPort(host, "1"))
+	if err != nil {
+		return netip.Addr{}, false
+	}
+	defer func() { _ = conn.Close() }()
+	local := conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
+	return local, !local.IsLoopback()
+}

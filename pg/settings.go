@@ -1,0 +1,100 @@
+package pg
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/mooncake-go/mooncake/internal/fault"
+	"github.com/mooncake-go/mooncake/internal/membership"
+	"github.com/mooncake-go/mooncake/internal/node"
+)
+
+const (
+	// DefaultFailureTimeout is how long a rank may be silent before it is evicted, unless
+	// MOONCAKE_FAILURE_TIMEOUT or SetFailureTimeout says otherwise.
+	DefaultFailureTimeout = membership.DefaultFailureTimeout
+	// MinFailureTimeout is the least that it can be set to.
+	MinFailureTimeout = membership.MinFailureTimeout
+)
+
+// readSettings reads the variables that are set.
+func readSettings() (node.Settings, error) {
+	s := node.Settings{FailureTimeout: DefaultFailureTimeout, Near: strings.Trim(os.Getenv("MASTER_ADDR"), "[] \t\r\n")}
+	for _, variable := range []struct {
+		name, use string
+		read      func(text string) (ok bool)
+	}{
+		{"MOONCAKE_FAILURE_TIMEOUT", "a duration of at least 100ms with its unit, such as 500ms or 30s", func(text string) bool {
+			s.FailureTimeout, _ = time.ParseDuration(strings.ReplaceAll(strings.ToLower(text), " ", ""))
+			return s.FailureTimeout >= MinFailureTimeout
+		}},
+		{"MOONCAKE_HOST_IP", "an IPv4 or IPv6 address of this host", func(text string) bool {
+			s.Address, _ = netip.ParseAddr(strings.Trim(text, "[]"))
+			return reachable(s.Address)
+		}},
+		{"MOONCAKE_TRANSPORT", "auto, tcp or rdma", func(text string) (ok bool) {
+			s.Transport, ok = map[string]node.Transport{"auto": node.Any, "tcp": node.TCP, "rdma": node.RDMA}[strings.ToLower(text)]
+			return ok
+		}},
+		{"MC_FORCE_TCP", "1 or 0", func(text string) bool {
+			forced, ok := map[string]bool{"1": true, "true": true, "0": false, "false": false}[strings.ToLower(text)]
+			if forced {
+				s.Transport = node.TCP
+			}
+			return ok
+		}},
+	} {
+		if text := strings.TrimSpace(os.Getenv(variable.name)); text != "" && !variable.read(text) {
+			return s, fmt.Errorf("mooncake: %s is %q: use %s", variable.name, text, variable.use)
+		}
+	}
+	return s, nil
+}
+
+func reachable(address netip.Addr) bool {
+	return address.IsValid() && !address.IsUnspecified() && !address.IsMulticast()
+}
+
+func checkFailureTimeout(timeout time.Duration) error {
+	if timeout < MinFailureTimeout {
+		return fault.Argument("the failure timeout is at least %s, not %s", MinFailureTimeout, timeout)
+	}
+	return nil
+}
+
+// SetFailureTimeout sets how long a peer may be silent before it is evicted, for all of the node's
+// groups. The shortest of the ranks' settings counts.
+func (n *Node) SetFailureTimeout(timeout time.Duration) error {
+	if err := checkFailureTimeout(timeout); err != nil {
+		return err
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.settings.FailureTimeout = timeout
+	for _, j := range n.jobs {
+		j.SetFailureTimeout(timeout)
+	}
+	return nil
+}
+
+// SetNetwork chooses, before the node's first group, the address at which other hosts reach it and the
+// RDMA devices that it may use. A zero value leaves that choice as it is.
+func (n *Node) SetNetwork(address netip.Addr, devices []string) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	switch {
+	case len(n.jobs) > 0:
+		return fault.Argument("the network must be chosen before the first group is made")
+	case address.IsValid() && !reachable(address):
+		return fault.Argument("%s is no address at which a host can be reached", address)
+	case address.IsValid():
+		n.settings.Address = address
+	}
+	if len(devices) > 0 {
+		n.settings.Devices = devices
+	}
+	return nil
+}

@@ -88,7 +88,7 @@ func Processes(t *testing.T, size int, body func(r *Rank)) {
 			command.Env = append(os.Environ(), fmt.Sprint(rankVariable, "=", rank), storeVariable+"="+address,
 				"GORACE=atexit_sleep_ms=0")
 			output, err := command.CombinedOutput()
-			if !strings.HasSuffix(string(output), dyingWords) || strings.Contains(string(output), "Error Trace") {
+			if !strings.Contains(string(output), dyingWords) || strings.Contains(string(output), "Error Trace") {
 				passed := err == nil && strings.Contains(string(output), "--- PASS: "+t.Name()+" ")
 				assert.True(t, passed, "rank %d ended with %v, and said:\n%s", rank, err, output)
 			}

@@ -29,7 +29,7 @@ var sections = map[string][]layout.Section{
 	"collective": {layout.Reports, layout.Collectives},
 	"combine":    {layout.Experts},
 	"dispatch":   {layout.Experts},
-	"transfer":   {layout.Reports, layout.Transfers},
+	"transfer":   {layout.Transfers},
 }
 
 // sourcesOf returns a source file and everything that it includes.

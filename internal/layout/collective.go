@@ -72,7 +72,6 @@ const (
 const (
 	ReportCallsDiffer = iota + 1
 	ReportSizesDiffer
-	ReportTransferDiffers
 )
 
 // Header is what the ranks of a collective compare.
@@ -170,7 +169,6 @@ type PartsArgs struct {
 // Reports is the section that names what a report is about.
 var Reports = Section{Constants: []Constant{
 	{"ReportCallsDiffer", ReportCallsDiffer}, {"ReportSizesDiffer", ReportSizesDiffer},
-	{"ReportTransferDiffers", ReportTransferDiffers},
 }}
 
 // Collectives is the section of the collective kernel.

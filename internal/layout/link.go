@@ -18,8 +18,6 @@ const (
 	FailedLost = iota + 1
 	FailedTimeout
 	FailedAborted
-	// FailedUnjoined: a graph was replayed while its send or receive from the last replay was unfinished.
-	FailedUnjoined
 	// FailedUnanswered: the host did not answer a question.
 	FailedUnanswered
 )
@@ -126,7 +124,7 @@ var Links = Section{
 	Constants: []Constant{
 		{"MaxRanks", MaxRanks}, {"MaxReports", MaxReports}, {"MaxDesks", MaxDesks}, {"LinkBytes", LinkBytes},
 		{"FailedLost", FailedLost}, {"FailedTimeout", FailedTimeout}, {"FailedAborted", FailedAborted},
-		{"FailedUnjoined", FailedUnjoined}, {"FailedUnanswered", FailedUnanswered},
+		{"FailedUnanswered", FailedUnanswered},
 	},
 	Structs: []any{(*Ranks)(nil), (*Report)(nil), (*Question)(nil), (*Answer)(nil), (*Desk)(nil), (*Status)(nil), (*Link)(nil)},
 }

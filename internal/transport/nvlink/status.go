@@ -3,7 +3,6 @@ package nvlink
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -80,8 +79,6 @@ func (w *Window) Err() error {
 		return cmp.Or(w.team.Err(), w.team.Confirm())
 	case layout.FailedUnanswered:
 		return w.team.Abandon(errors.New("mooncake: a kernel waited in vain for the host to say who takes part"))
-	case layout.FailedUnjoined:
-		return w.team.Abandon(fmt.Errorf("mooncake: a graph holds a send or receive with rank %d, but not the wait for it", peer))
 	}
 	return w.team.Confirm()
 }

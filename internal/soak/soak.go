@@ -8,8 +8,8 @@
 package soak
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -62,7 +62,7 @@ func Run(ctx context.Context, config Config) (Summary, error) {
 	err = j.run(ctx)
 	j.end(err != nil)
 	j.summary.Joins = j.cues[rank.Joined]
-	if err = errors.Join(err, context.Cause(ctx)); err == nil && config.Elder != Nobody {
+	if err = cmp.Or(context.Cause(ctx), err); err == nil && config.Elder != Nobody {
 		j.summary.Early, j.summary.Late, err = checkGrowth(j.footprints)
 	}
 	return j.summary, err

@@ -2,20 +2,14 @@ package rank
 
 import (
 	"fmt"
-	"hash/crc32"
 	"math"
 	"math/rand/v2"
-	"slices"
 
 	"github.com/mooncake-go/mooncake/pg"
-	"github.com/mooncake-go/mooncake/tensor"
 )
 
-const (
-	// mostElements take several steps of the library's pipeline.
-	mostElements = 450_000
-	unwritten    = -1
-)
+// mostElements take several steps of the library's pipeline.
+const mostElements = 450_000
 
 // collective is one rank's part in a random call. All ranks draw the same.
 type collective struct {
@@ -59,17 +53,11 @@ func (c *collective) String() string {
 	return fmt.Sprintf("%s of %d (root %d, %s, in place: %t)", c.name, c.length, c.root, c.op, c.inPlace)
 }
 
-// element is what one rank gives to another at an index. It is positive, and sums of it do not overflow.
-func element(salt uint32, from, to, index int) int32 {
-	mixed := (salt + uint32(index)) * (0x9e3779b1 + uint32(from)<<21 + uint32(to)<<13)
-	return int32((mixed^mixed>>15)*0x85ebca6b>>8) + 1
-}
-
-func (c *collective) given(from, to, index int) int32 {
+func (c *collective) given(from, to int) []int32 {
 	if !c.is(splitsInput) {
 		to = 0
 	}
-	return element(c.salt, from, to, index)
+	return elements(c.salt, from, to, c.length)
 }
 
 func (c *collective) parts(split flow) int {
@@ -83,9 +71,7 @@ func (c *collective) parts(split flow) int {
 func (c *collective) prepare(m *memory) {
 	m.reset()
 	c.src, c.dst = allocate[int32](m, c.parts(splitsInput)*c.length), allocate[int32](m, c.parts(splitsOutput)*c.length)
-	for i := range c.dst.values {
-		c.dst.values[i] = unwritten
-	}
+	spoil(c.dst.values)
 	switch {
 	case c.is(oneTensor) || (c.inPlace && c.parts(splitsInput) == c.parts(splitsOutput)):
 		c.src = c.dst
@@ -95,10 +81,7 @@ func (c *collective) prepare(m *memory) {
 		c.dst = c.src.part(c.rank, c.length)
 	}
 	for to := range c.parts(splitsInput) {
-		part := c.src.part(to, c.length).values
-		for i := range part {
-			part[i] = c.given(c.rank, to, i)
-		}
+		copy(c.src.part(to, c.length).values, c.given(c.rank, to))
 	}
 }
 
@@ -109,63 +92,39 @@ func (c *collective) check(survivors, lost, zeroed Set) error {
 	case c.is(fromRoot) && !survivors.has(c.root):
 		return nil
 	case c.is(toRoot) && c.rank != c.root:
-		return expect(c.src.values, "its own input", func(i int) int32 { return c.given(c.rank, 0, i) })
+		return expect("its own input", c.src.values, c.given(c.rank, 0))
 	case c.is(reduces):
-		return c.checkReduction(survivors, lost)
+		return expect("the reduction", c.dst.values, c.reductions(survivors, lost)...)
 	case c.is(fromRoot):
-		return expect(c.dst.values, "the root's part", func(i int) int32 { return c.given(c.root, c.rank, i) })
+		return expect("the root's part", c.dst.values, c.given(c.root, c.rank))
 	}
 	for from := range c.parts(splitsOutput) {
-		part, want := c.dst.part(from, c.length).values, func(int) int32 { return 0 }
+		want := make([]int32, c.length)
 		if survivors.has(from) {
-			want = func(i int) int32 { return c.given(from, c.rank, i) }
+			want = c.given(from, c.rank)
 		} else if !(lost | zeroed).has(from) {
 			continue
 		}
-		if err := expect(part, fmt.Sprint("the slot of rank ", from), want); err != nil {
+		if err := expect(fmt.Sprint("the slot of rank ", from), c.dst.part(from, c.length).values, want); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func expect(values []int32, what string, want func(index int) int32) error {
-	for i, value := range values {
-		if value != want(i) {
-			return fmt.Errorf("%s has %d at %d, not %d", what, value, i, want(i))
-		}
-	}
-	return nil
-}
-
-func (c *collective) checkReduction(survivors, lost Set) error {
-	var choices [][]int
+// reductions returns the results with each choice of the lost ranks' terms, starting with none.
+func (c *collective) reductions(survivors, lost Set) (choices [][]int32) {
 	for extra := range lost + 1 {
-		if extra&^lost == 0 {
-			choices = append(choices, (survivors | extra).ranks())
+		if extra&^lost != 0 {
+			continue
 		}
-	}
-	for i, value := range c.dst.values {
-		if !slices.ContainsFunc(choices, func(terms []int) bool { return c.reduction(terms, i) == value }) {
-			return fmt.Errorf("element %d is %d, and the survivors' reduction %d", i, value, c.reduction(choices[0], i))
+		var terms [][]int32
+		for _, from := range (survivors | extra).ranks() {
+			terms = append(terms, c.given(from, c.rank))
 		}
+		choices = append(choices, reduction(c.op, terms))
 	}
-	return nil
-}
-
-func (c *collective) reduction(terms []int, index int) int32 {
-	var sum, most int32
-	for _, from := range terms {
-		term := c.given(from, c.rank, index)
-		sum, most = sum+term, max(most, term)
-	}
-	switch c.op {
-	case pg.Max:
-		return most
-	case pg.Avg:
-		return sum / int32(len(terms))
-	}
-	return sum
+	return choices
 }
 
 func (c *collective) digest(survivors Set) uint32 {
@@ -174,5 +133,3 @@ func (c *collective) digest(survivors Set) uint32 {
 	}
 	return digest(c.dst.values)
 }
-
-func digest(values []int32) uint32 { return crc32.ChecksumIEEE(tensor.Of(values).Bytes()) }

@@ -11,7 +11,7 @@ import (
 	"github.com/mooncake-go/mooncake/tensor"
 )
 
-const maxTokens, hidden, topK, localExperts = 24, 512, 3, 2
+const maxTokens, hidden, topK, localExperts = 24, 256, 3, 2
 
 // layer is one rank's part in a dispatch and its combine. Expert e multiplies by e + 1, which is exact here.
 type layer struct {

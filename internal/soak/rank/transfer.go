@@ -21,9 +21,8 @@ func (t *team) ring(ctx context.Context, random *rand.Rand) (lost Set, _ error) 
 	to, from := ranks[(own+shift)%len(ranks)], ranks[(own+len(ranks)-shift)%len(ranks)]
 	m.reset()
 	out, in := allocate[int32](m, length), allocate[int32](m, length)
-	for i := range length {
-		out.values[i], in.values[i] = element(salt, t.Rank(), to, i), unwritten
-	}
+	copy(out.values, elements(salt, t.Rank(), to, length))
+	spoil(in.values)
 	t.announce(length)
 	var sent, received error
 	err := m.run(func() error {
@@ -41,7 +40,7 @@ func (t *team) ring(ctx context.Context, random *rand.Rand) (lost Set, _ error) 
 	case lost&^setOf(to, from) != 0:
 		err = fmt.Errorf("they lost %v", lost)
 	case !lost.has(from):
-		err = expect(in.values, "the message", func(i int) int32 { return element(salt, from, t.Rank(), i) })
+		err = expect("the message", in.values, elements(salt, from, t.Rank(), length))
 	}
 	if err != nil {
 		return 0, fmt.Errorf("a send of %d to rank %d and a receive from rank %d: %w", length, to, from, err)

@@ -20,8 +20,9 @@ type wait struct {
 	retracts bool
 }
 
+// arrived takes no later value: a peer that has skipped a view has not lowered its flags for it.
 func (w *wait) arrived(peer int) bool {
-	return memfd.At[atomic.Uint64](w.windows[peer], w.offset).Load() >= w.value
+	return memfd.At[atomic.Uint64](w.windows[peer], w.offset).Load() == w.value
 }
 
 func (w *wait) awaits(peer int) bool { return !w.arrived(peer) }

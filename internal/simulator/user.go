@@ -116,11 +116,12 @@ func (r *rank) campaign() bool {
 // manage may activate the candidates that wait, and may deactivate any rank.
 func (r *rank) manage() {
 	var activate, deactivate []int
+	unready := func(rank int) bool { return !r.roster.Waits(rank) }
 	if r.oneIn(4) && r.any(func(other *rank) bool { return !other.seated && !other.done }) && r.callTimeout == forever {
 		r.sleepUntil(2*knockPeriod, func() bool { return len(r.roster.Waiting) > 0 })
 	}
 	if r.oneIn(2) {
-		activate = slices.DeleteFunc(upTo(r.capacity), r.roster.Active)
+		activate = slices.DeleteFunc(upTo(r.capacity), func(rank int) bool { return r.roster.Active(rank) || unready(rank) })
 	}
 	if r.oneIn(r.changeOdds) {
 		deactivate = []int{r.IntN(r.capacity)}
@@ -131,7 +132,9 @@ func (r *rank) manage() {
 		return seated && !slices.Contains(before, seat)
 	}
 	for r.sleepUntil(forever, func() bool { return !r.posting() || !r.seated }); r.seated; {
-		activate = slices.DeleteFunc(activate, func(rank int) bool { return replaced(rank) || !r.roster.Waits(rank) })
+		if activate = slices.DeleteFunc(activate, replaced); slices.ContainsFunc(activate, unready) {
+			return
+		}
 		deactivate = slices.DeleteFunc(deactivate, func(rank int) bool {
 			return replaced(rank) || r.roster.Seats[rank].Team == 0 || r.roster.Gone[rank].Dismissed
 		})

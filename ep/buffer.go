@@ -32,7 +32,6 @@ type Buffer struct {
 	// founders is what the group was like when the buffer was made.
 	founders *node.Seating
 	size     int
-	referee  *referee
 	closing  sync.Once
 
 	// mu is held during a host call, and while a GPU call is enqueued.
@@ -73,8 +72,6 @@ func NewBuffer(ctx context.Context, group *pg.Group, config Config) (*Buffer, er
 		}
 		return nil, err
 	}
-	b.referee = newReferee(team)
-	b.host.referee = b.referee
 	b.gpu = &gpuPlane{flights: newFlights(), team: team, host: b.host, bytes: config.Bytes}
 	return b, nil
 }
@@ -178,7 +175,8 @@ func (b *Buffer) Shutdown(ctx context.Context) (err error) {
 		defer b.mu.Unlock()
 		err = cmp.Or(err, b.gpu.close())
 		b.host.window.Close()
-		b.referee.unwatch()
+		b.host.window = nil
+		b.host.referee.unwatch()
 		b.team.Close()
 	})
 	return err

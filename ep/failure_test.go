@@ -47,6 +47,35 @@ func TestAKillBetweenDispatchAndCombineIsReportedOnceWithoutAMask(t *testing.T) 
 	})
 }
 
+func TestARankThatHadSummedSumsAgainAfterAKill(t *testing.T) {
+	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
+		onRanks(t, ranktest.Processes, 4, device, func(r *rank) {
+			l := fixedLayer(1, 4, small, 6, 8, true)
+			l.active = maskWithout(4)
+			d, c := r.place(l)
+			next, _ := r.place(l)
+			require.NoError(r.T, r.outcome(r.buffer.Dispatch(r.Ctx, d)))
+			combined, err := r.buffer.StartCombine(r.Ctx, c, ep.SendOnly)
+			require.NoError(r.T, r.outcome(err))
+			if r.Meet("sent"); r.number == 3 {
+				r.Die()
+			}
+			dispatched, err := r.buffer.StartDispatch(r.Ctx, next, ep.SendOnly)
+			require.NoError(r.T, err)
+			// All have the victim's rows, but rank 0 gives it up before it looks for them.
+			if r.number == 0 {
+				require.NoError(r.T, dispatched.Finish(r.Ctx, r.Stream))
+			}
+			require.NoError(r.T, r.outcome(combined.Finish(r.Ctx, r.Stream)))
+			l.active = maskWithout(4, 3)
+			require.Equal(r.T, l.active, read[int32](r, c.Active))
+			r.checkSums(l, c.Out)
+			require.NoError(r.T, r.outcome(dispatched.Finish(r.Ctx, r.Stream)))
+			r.checkReceived(l, next.Out)
+		})
+	})
+}
+
 func TestARankThatLeavesAfterItsCallsFailsNoneOfThem(t *testing.T) {
 	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
 		onRanks(t, ranktest.Processes, 3, device, func(r *rank) {
@@ -57,6 +86,7 @@ func TestARankThatLeavesAfterItsCallsFailsNoneOfThem(t *testing.T) {
 			require.NoError(r.T, err)
 			if r.number == 0 {
 				require.NoError(r.T, r.buffer.Close())
+				require.ErrorIs(r.T, pending.Finish(r.Ctx, r.Stream), pg.ErrClosed)
 			}
 			r.Meet("closed")
 			if r.number != 0 {
@@ -98,6 +128,40 @@ func TestALateRankIsEvictedAndRejoins(t *testing.T) {
 			}
 			require.NoError(r.T, r.buffer.UpdateMembers(r.Ctx, 0))
 			r.roundTrip(fixedLayer(2, 3, small, 6, 4, true))
+		})
+	})
+}
+
+func TestRowsThatAnEvictedRankOverwritesAreNotSummed(t *testing.T) {
+	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
+		onRanks(t, ranktest.Processes, 3, device, func(r *rank) {
+			l := fixedLayer(1, 3, small, 6, 4, true)
+			d, c := r.place(l)
+			require.NoError(r.T, r.buffer.Dispatch(r.Ctx, d))
+			rows, err := r.buffer.NextCombineBuffer(r.Ctx, device, small)
+			require.NoError(r.T, err)
+			r.Write(rows, tensor.Of(l.results(r.number)))
+			c.ZeroCopy = true
+			pending, err := r.buffer.StartCombine(r.Ctx, c, ep.SendOnly)
+			require.NoError(r.T, r.outcome(err))
+			// On a GPU the eviction finds the second half running.
+			if r.number == 2 && device != tensor.Host {
+				require.NoError(r.T, pending.Finish(r.Ctx, r.Stream))
+			}
+			team := r.Rank.World.Team()
+			if r.Meet("sent"); r.number == 0 {
+				team.Evict(team.Seating().Seats[2], "the test says so")
+			}
+			if r.number == 2 {
+				require.Eventually(r.T, func() bool { return team.Err() != nil }, ranktest.Timeout, time.Millisecond)
+				_ = requireError[*pg.InactiveError](r, r.outcome(pending.Finish(r.Ctx, r.Stream)), "rank is not active")
+				r.Write(rows, tensor.Of(make([]tensor.BF16, rows.Len())))
+			}
+			if r.Meet("overwritten"); r.number != 2 {
+				_ = requireError[*pg.LostError](r, r.outcome(pending.Finish(r.Ctx, r.Stream)), "lost rank 2")
+				l.active = maskWithout(3, 2)
+				r.checkSums(l, c.Out)
+			}
 		})
 	})
 }

@@ -55,8 +55,9 @@ var stampAt, heldAt, releasedAt = offsetOf[head]("Stamp"), offsetOf[head]("Held"
 // read what is theirs from there.
 type hostPlane struct {
 	flights
-	team      *node.Team
-	referee   *referee
+	team    *node.Team
+	referee *referee
+	// window is nil once the buffer is closed.
 	window    *shm.Window
 	size      int
 	silent    bool
@@ -89,8 +90,10 @@ func openHost(ctx context.Context, team *node.Team, size int, config Config) (_ 
 	h.begin(firstEra(team))
 	if err = h.reach(ctx, h.era); err != nil {
 		h.window.Close()
+		return nil, err
 	}
-	return h, err
+	h.referee = newReferee(team)
+	return h, nil
 }
 
 func (h *hostPlane) areaAt(area int) int { return areasAt + area*h.areaBytes }
@@ -149,7 +152,7 @@ func (h *hostPlane) run(ctx context.Context, c *call, number uint64, halves halv
 	default:
 		h.signal(releasedAt, h.stamp)
 	}
-	return cmp.Or(h.team.Confirm(), outcome)
+	return cmp.Or(h.confirm(), outcome)
 }
 
 // takesPart reports whether the running call includes a rank, and has not given it up.

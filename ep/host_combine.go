@@ -67,11 +67,15 @@ func (h *hostPlane) receiveCombine(ctx context.Context, c *call, halves halves) 
 	redone := false
 	for attempt := h.stamp; attempt != 0; {
 		redone = attempt != h.stamp
-		closing := h.closing(attempt)
+		// Rows that are read in place may be overwritten once all hold, so then a rank sums first.
+		if c.zeroCopy() {
+			outcome = h.sumIfAgreed(c, halves)
+			h.giveUpLeavers()
+		}
+		closing := h.closing(c, attempt)
 		if !closing.lacks {
-			h.signal(heldAt, attempt)
-			if outcome = h.agree(c); outcome == nil {
-				h.sumRows(c, halves)
+			if h.signal(heldAt, attempt); !c.zeroCopy() {
+				outcome = h.sumIfAgreed(c, halves)
 			}
 		}
 		var err error
@@ -81,10 +85,6 @@ func (h *hostPlane) receiveCombine(ctx context.Context, c *call, halves halves) 
 	}
 	h.signal(releasedAt, h.stamp)
 	h.writeMask(c, layout.FateLost)
-	if outcome == nil && c.zeroCopy() {
-		// The caller may overwrite its rows as soon as the call returns.
-		_, outcome = h.await(ctx, h.waitFor(releasedAt, h.stamp))
-	}
 	if redone {
 		if lost := h.referee.takeLoss(roster.Host); outcome == nil && c.Active.Len() == 0 && !h.silent {
 			return lost
@@ -94,7 +94,7 @@ func (h *hostPlane) receiveCombine(ctx context.Context, c *call, halves halves) 
 }
 
 // closing returns the wait for the peers' holds, or for a redo if this rank has given up a member.
-func (h *hostPlane) closing(attempt uint64) wait {
+func (h *hostPlane) closing(c *call, attempt uint64) wait {
 	w := h.waitFor(heldAt, 0)
 	w.attempt = attempt
 	for rank, fate := range h.fates {
@@ -106,14 +106,26 @@ func (h *hostPlane) closing(attempt uint64) wait {
 		}
 		w.missing = append(w.missing, rank)
 	}
-	if !w.lacks && len(w.missing) == 1 {
+	if !w.lacks && len(w.missing) == 1 && !c.zeroCopy() {
 		// Two members need no holds: if one is lost, the other has nobody to disagree with.
 		w.missing = nil
 	}
 	return w
 }
 
-func (h *hostPlane) sumRows(c *call, halves halves) {
+// giveUpLeavers distrusts the rows of ranks whose calls have failed, since their users have them back.
+func (h *hostPlane) giveUpLeavers() {
+	for _, other := range h.others {
+		if h.board(other).Left.Load() > h.era.base {
+			h.fates[other] = layout.FateGone
+		}
+	}
+}
+
+func (h *hostPlane) sumIfAgreed(c *call, halves halves) error {
+	if err := h.agree(c); err != nil {
+		return err
+	}
 	rank, size, s := h.team.Rank(), h.size, c.shape()
 	local, routes := s.Experts/size, c.received.Handle.Routes.Bytes()[receiptBytes:]
 	ids, weights := tensor.Elements[int64](c.ids.Bytes()), tensor.Elements[float32](c.weights.Bytes())
@@ -141,4 +153,5 @@ func (h *hostPlane) sumRows(c *call, halves halves) {
 		reduce.WeightedSum(sums[token*s.Hidden:][:s.Hidden], h.rows[:terms], h.weights[:terms])
 	}
 	clear(h.rows[:c.topK])
+	return nil
 }

@@ -14,7 +14,9 @@ import (
 type board struct {
 	// Announced and Begun hold the bases of eras.
 	Announced, Begun atomic.Uint64
-	Wanted           atomic.Uint64
+	// Left is above the base of the last era in which the rank has been fenced.
+	Left   atomic.Uint64
+	Wanted atomic.Uint64
 	// Enqueued counts the GPU calls that the rank has begun to enqueue.
 	Enqueued atomic.Uint64
 	// areaBytes names the rank's zero-copy windows.
@@ -48,6 +50,7 @@ func (h *hostPlane) announce(ctx context.Context, next era) error {
 	if next.base <= h.sent {
 		// The team was founded anew, with lower numbers than this rank's flags have.
 		clear(h.window.Of(h.team.Rank())[:boardAt])
+		h.board(h.team.Rank()).Left.Store(0)
 	}
 	h.window.Signal(nil, enqueuedAt, min(next.base, h.board(h.team.Rank()).Enqueued.Load()))
 	h.window.Signal(next.views[roster.Host].Others, announcedAt, next.base)
@@ -57,6 +60,15 @@ func (h *hostPlane) announce(ctx context.Context, next era) error {
 func (h *hostPlane) begin(e era) {
 	h.era, h.sent, h.fates = e, e.base, e.fates(roster.Host, h.size)
 	h.board(h.team.Rank()).Begun.Store(e.base)
+}
+
+// confirm is Team.Confirm, and tells the peers of a failure.
+func (h *hostPlane) confirm() error {
+	err := h.team.Confirm()
+	if err != nil && h.window != nil {
+		h.board(h.team.Rank()).Left.Store(h.era.base + 1)
+	}
+	return err
 }
 
 // fates returns what a plane's calls know of each rank when the era begins.

@@ -95,7 +95,7 @@ func (u *update) agree(ctx context.Context) error {
 			met, err = u.met()
 		}
 		// A change that a rank proposed before it went is in the log by now.
-		if err = cmp.Or(err, u.referee.consult(u.step)); err != nil {
+		if err = cmp.Or(err, u.host.referee.consult(u.step)); err != nil {
 			return err
 		}
 		switch {
@@ -127,12 +127,12 @@ func (u *update) met() (bool, error) {
 		b := u.host.board(rank)
 		return b.Announced.Load() == u.next.base || b.Begun.Load() == u.next.base
 	})
-	ruled, err := u.referee.rule(stall{plane: roster.Host, view: view, missing: missing, overdue: u.overdue()})
+	ruled, err := u.host.referee.rule(stall{plane: roster.Host, view: view, missing: missing, overdue: u.overdue()})
 	return len(ruled.gone) == len(missing), err
 }
 
 func (u *update) step(r *roster.Roster, posting bool, note *roster.Note) {
-	accounts := &u.referee.accounts
+	accounts := &u.host.referee.accounts
 	// A change with a later basis is from a rank that has reached the update after this one.
 	for host := &accounts[roster.Host]; len(host.updates) > 0 && (u.next.base == 0 || host.updates[0].Basis <= u.next.base); {
 		for plane := range accounts {

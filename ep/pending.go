@@ -51,7 +51,7 @@ func (p Pending) Finish(ctx context.Context, stream gpu.Stream) error {
 	case onGPU:
 		err = b.gpu.follow(stream)
 	}
-	f.forget(p.number)
+	b.forget(f, p.number)
 	if err == nil && onGPU {
 		err = b.Err()
 	}
@@ -77,7 +77,7 @@ func (b *Buffer) drop(p plane, number uint64) {
 		slot.call = call{Options: Options{Stream: slot.call.Stream}, device: slot.call.device}
 		_ = p.run(context.Background(), &slot.call, number, halves{receives: true})
 	}
-	f.forget(number)
+	b.forget(f, number)
 }
 
 func (b *Buffer) dropFlights() {
@@ -92,7 +92,9 @@ func (b *Buffer) dropFlights() {
 	}
 }
 
-func (f *flights) forget(number uint64) {
+func (b *Buffer) forget(f *flights, number uint64) {
+	// The caller gets its memory back, also if the call was never received.
+	_ = b.host.confirm()
 	delete(f.early, number)
 	if slot := f.slotOf(number); slot.unreceived == number {
 		*slot = flight{}

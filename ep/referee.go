@@ -121,20 +121,21 @@ func (j *referee) rule(s stall) (ruled ruling, err error) {
 		var unlogged []roster.Absence
 		live, ruled.gone, unlogged = sortOut(r, s)
 		switch {
-		case s.lacks:
-			// A redo ends the newest seats of its ranks, which must spare a replacement.
-			lost := slices.DeleteFunc(ruled.gone, func(rank int) bool { return r.Active(rank) })
-			if ruled.gone = nil; !posting {
-				note.Redo = []roster.Redo{{Plane: s.plane, Basis: s.call, Lane: roster.Whole, Done: redone, Lost: lost}}
-			}
 		case posting:
 		case unlogged != nil:
 			// A redo that they asked for before they left must come first, or never.
 			note.Drop = unlogged
+		case s.lacks && live == nil:
+			// A redo ends the newest seats of its ranks, which must spare a replacement.
+			lost := slices.DeleteFunc(ruled.gone, r.Active)
+			note.Redo = []roster.Redo{{Plane: s.plane, Basis: s.call, Lane: roster.Whole, Done: redone, Lost: lost}}
 		case live != nil && s.overdue != 0 && (s.passedLimit == 0 || slices.Contains(live, j.team.Rank())):
 			note.Redo = []roster.Redo{{Plane: s.plane, Basis: s.call, Lane: roster.Whole, Late: live, After: s.overdue}}
 		}
 	})
+	if s.lacks {
+		ruled.gone = nil
+	}
 	// Just after a change, a peer may be late only because it was waiting for somebody else.
 	if err == nil && s.passedLimit != 0 && time.Since(*j.stirred.Load()) > s.passedLimit {
 		for _, rank := range live {

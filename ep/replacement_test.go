@@ -42,16 +42,23 @@ type server struct {
 	oracle map[string][]byte
 }
 
-func newServer(base *ranktest.Rank, device, number int, spare bool, style string) *server {
+// inAnotherJob returns a rank of a second job, which leaves the test's own as a way to meet.
+func inAnotherJob(base *ranktest.Rank, device, number int, spare bool) (*rank, *pg.Group) {
 	group, err := pg.Init(base.Ctx, pg.Config{
 		Rank: number, Size: servers, Store: rendezvous.WithPrefix(base.Store, "servers"), Timeout: ranktest.Timeout,
 		Membership: pg.Membership{Extension: spare},
 	})
 	require.NoError(base.T, err)
-	s := &server{rank: &rank{Rank: base, Memory: base.Memory(device, arenaBytes), number: number}, group: group, oracle: map[string][]byte{}}
-	s.buffer, err = ep.NewBuffer(s.Ctx, group, ep.Config{})
-	require.NoError(s.T, err)
-	s.T.Cleanup(func() { _, _ = s.buffer.Close(), group.Close() })
+	r := &rank{Rank: base, Memory: base.Memory(device, arenaBytes), number: number}
+	r.buffer, err = ep.NewBuffer(r.Ctx, group, ep.Config{})
+	require.NoError(r.T, err)
+	r.T.Cleanup(func() { _, _ = r.buffer.Close(), group.Close() })
+	return r, group
+}
+
+func newServer(base *ranktest.Rank, device, number int, spare bool, style string) *server {
+	s := &server{oracle: map[string][]byte{}}
+	s.rank, s.group = inAnotherJob(base, device, number, spare)
 	s.mask = s.Place(tensor.Of(maskWithout(servers)))
 	var ds [3]ep.Dispatch
 	var cs [3]ep.Combine
@@ -218,5 +225,43 @@ func TestRanksAreKilledOrFrozenAtAnyInstantAndReplaced(t *testing.T) {
 				ranktest.Processes(t, servers+3, func(r *ranktest.Rank) { serveThrough(r, device, style, mishaps) })
 			})
 		}
+	})
+}
+
+func TestJoinersTakeTheirPeersMemoryAfterAKill(t *testing.T) {
+	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
+		ranktest.Processes(t, servers+2, func(base *ranktest.Rank) {
+			number, spare := base.World.Rank()%servers, base.World.Rank() >= servers
+			r, group := inAnotherJob(base, device, number, spare)
+			l := fixedLayer(1, servers, small, 6, 4, true)
+			inPlace := func() {
+				d, c := r.place(l)
+				require.NoError(r.T, r.buffer.Dispatch(r.Ctx, d))
+				next, err := r.buffer.NextCombineBuffer(r.Ctx, device, small)
+				require.NoError(r.T, err)
+				r.Write(next, tensor.Of(l.results(number)))
+				c.ZeroCopy = true
+				require.NoError(r.T, r.outcome(r.buffer.Combine(r.Ctx, c)))
+				r.checkSums(l, c.Out)
+			}
+			// One joiner makes no call alone, and the other one that takes a larger buffer than its peers have.
+			if !spare {
+				inPlace()
+			} else if number == 1 {
+				d, _ := r.place(fixedLayer(1, servers, ep.Shape{MaxTokens: 512, Hidden: 1024, Experts: servers}, 1, 64, false))
+				require.NoError(r.T, r.outcome(r.buffer.Dispatch(r.Ctx, d)))
+			}
+			if r.Meet("warm"); spare {
+				require.NoError(r.T, group.Join(r.Ctx))
+			} else if number < 2 {
+				r.Die()
+			} else {
+				_ = requireError[*pg.LostError](r, pg.Barrier(r.Ctx, group), "lost ranks [0 1]")
+				_, err := group.Activate(r.Ctx, 0, 1)
+				require.NoError(r.T, err)
+			}
+			require.NoError(r.T, r.buffer.UpdateMembers(r.Ctx, 0))
+			inPlace()
+		})
 	})
 }

@@ -3,7 +3,8 @@
 // experts' rows are read in place, and with zero copy all rows are.
 //
 // A rank that has all stamps says that it holds. Its last block then waits for the peers' holds, or
-// for a redo that leaves out ranks which are gone, after which it sums again by itself.
+// for a redo that leaves out ranks which are gone, after which it sums again by itself. With zero
+// copy a rank holds only once it has summed, since the rows may be overwritten when all hold.
 #include <cuda_bf16.h>
 
 #include "expert_wait.cuh"
@@ -185,12 +186,31 @@ __device__ __forceinline__ bool lacks_a_member(const ExpertArgs& args) {
   return __syncthreads_or(lacks) && turn.active[args.rank];
 }
 
+__device__ __forceinline__ void hold(const ExpertArgs& args, bool lacks) {
+  if (turn.has_others && !lacks) raise_flag(args, &Signal::held, turn.attempt);
+}
+
+// Distrusts the rows of ranks whose kernels have failed, or that have begun to join anew since.
+__device__ __forceinline__ void give_up_leavers(const ExpertArgs& args) {
+  __syncthreads();
+#pragma unroll 1
+  for (int rank = threadIdx.x; rank < args.size; rank += kExpertThreads) {
+    if (!turn.active[rank] || rank == args.rank) continue;
+    const ExpertWindow* window = turn.windows[rank];
+    const auto* link =
+        reinterpret_cast<const Link*>(reinterpret_cast<const uint8_t*>(window) - kLinkBytes);
+    if (load_relaxed(&link->broken) | !load_relaxed(&window->state.blocks))
+      *fate_of(args, rank) = turn.fates[rank] = kFateGone;
+  }
+}
+
 __device__ __forceinline__ Outcome close_attempt(const ExpertArgs& args, bool lacks) {
   if (!lacks && !turn.has_others) return Outcome::kArrived;
   const int members = __syncthreads_count(threadIdx.x < args.size && turn.active[threadIdx.x]);
   if (threadIdx.x == 0) turn.block = 0, turn.blocks = 1;
   // Two members need no holds: if one is lost, the other has nobody to disagree with.
-  if (!lacks && members <= 2 && args.size <= kExpertThreads) return Outcome::kArrived;
+  if (!lacks && members <= 2 && !args.mapped && args.size <= kExpertThreads)
+    return Outcome::kArrived;
   return await_ranks(args, {&Signal::held, turn.attempt, lacks}, args.rank);
 }
 
@@ -229,11 +249,15 @@ extern "C" __global__ void __launch_bounds__(kExpertThreads, 2)
     return;
   bool agreed;
   for (Outcome outcome = Outcome::kRedone; outcome != Outcome::kArrived;) {
-    const bool lacks = lacks_a_member(call);
-    if (turn.block == 0 && turn.has_others && !lacks) raise_flag(call, &Signal::held, turn.attempt);
+    bool lacks = lacks_a_member(call);
+    if (turn.block == 0 && !call.mapped) hold(call, lacks);
     agreed = !turn.has_others || agree(args, receipt.call);
     if (agreed && !lacks) sum_rows(args);
     if (turn.attempt == turn.call && !ends_last(call)) return;
+    if (call.mapped && turn.has_others) {
+      give_up_leavers(call);
+      hold(call, lacks = lacks_a_member(call));
+    }
     if ((outcome = close_attempt(call, lacks)) == Outcome::kBroken) return;
   }
   release_slot(call, kFateLost);
@@ -241,7 +265,4 @@ extern "C" __global__ void __launch_bounds__(kExpertThreads, 2)
   if (threadIdx.x == 0 && !agreed) report_mismatch(call, receipt.call);
   if (threadIdx.x == 0 && turn.attempt != turn.call && !call.active)
     report(call.link, {kReportLoss});
-  // With zero copy the caller may overwrite its rows as soon as the kernel ends.
-  if (call.mapped && agreed && turn.has_others)
-    await_ranks(call, {&Signal::released, turn.call}, call.rank);
 }

@@ -22,6 +22,13 @@ def assert_same_bits(actual, expected):
     assert len(differing) == 0, f"{len(differing)} elements differ, first at {differing[0].tolist()}"
 
 
+def settle(me, event):
+    """Raise what a kernel found."""
+    if me.device == "cuda":
+        torch.cuda.synchronize()
+    event.current_stream_wait()
+
+
 @dataclasses.dataclass
 class Layer:
     """Every rank's inputs, which all ranks derive from the seed. Expert e multiplies by e + 1."""

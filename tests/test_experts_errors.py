@@ -1,4 +1,4 @@
-"""Wrong calls name their cause and strand no peer. A lost peer is an error, not a hang."""
+"""Wrong calls name their cause and strand no peer."""
 
 import threading
 
@@ -6,17 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from experts import Layer
-from ranks import on_ranks, run_ranks
+from experts import Layer, settle
+from ranks import on_ranks
 
 from mooncake.mooncake_ep_buffer import Buffer
-
-
-def settled(me, event):
-    """Raise what a kernel found."""
-    if me.device == "cuda":
-        torch.cuda.synchronize()
-    event.current_stream_wait()
 
 
 def wrong_dispatches(layer):
@@ -62,10 +55,10 @@ def fails_on_both(me, message, call, wrong):
     """Only rank 1 makes the call wrongly."""
     if me.rank == 1:
         with pytest.raises(ValueError, match=message):
-            settled(me, call(**wrong)[-2])
+            settle(me, call(**wrong)[-2])
     else:
         with pytest.raises(dist.DistBackendError, match="rank 1"):
-            settled(me, call()[-2])
+            settle(me, call()[-2])
 
 
 @on_ranks(2)
@@ -124,7 +117,7 @@ def test_aborting_the_group_ends_a_wait(me):
     if me.rank == 0:
         threading.Timer(0.2, group.abort).start()
         with pytest.raises(dist.DistBackendError, match="was aborted"):
-            settled(me, layer.dispatch(buffer)[-2])
+            settle(me, layer.dispatch(buffer)[-2])
     dist.barrier()
     dist.destroy_process_group(group)
 
@@ -134,7 +127,7 @@ def test_ranks_that_disagree_see_both_sides(me):
     layer = Layer(me)
     buffer = Buffer(dist.group.WORLD)
     with pytest.raises(dist.DistBackendError, match=r"(?s)(?=.*\b256\b)(?=.*\b512\b)"):
-        settled(me, Layer(me, hidden=256 << me.rank).dispatch(buffer)[-2])
+        settle(me, Layer(me, hidden=256 << me.rank).dispatch(buffer)[-2])
     layer.run(buffer)
 
 
@@ -146,35 +139,3 @@ def test_wrong_buffers(me):
         Buffer(dist.group.WORLD, disable_p2p=True)
     with pytest.raises(ValueError if me.rank else dist.DistBackendError, match="-1"):
         Buffer(dist.group.WORLD, -me.rank)
-
-
-@on_ranks(2)
-def test_timeout_names_the_late_rank(me):
-    layer = Layer(me)
-    buffer = layer.buffer()
-    layer.run(buffer)
-    if me.rank == 0:
-        with pytest.raises(dist.DistBackendError, match="rank 1"):
-            settled(me, layer.dispatch(buffer, timeout_us=100_000)[-2])
-    dist.barrier()
-
-
-def loses_a_peer(me, backend):
-    me.init(backend)
-    layer = Layer(me)
-    buffer = layer.buffer()
-    rows, counts, handle, _, _ = layer.dispatch(buffer)
-    layer.check_dispatch(rows, counts, handle)
-    me.announce(f"dispatched {me.rank}")
-    if me.rank == 0:
-        for rank in range(me.size):
-            me.await_event(f"dispatched {rank}")
-        me.die()
-    with pytest.raises(dist.DistBackendError, match=r"lost.*rank 0|rank 0.*lost"):
-        settled(me, layer.combine(buffer, rows, handle)[-2])
-
-
-@pytest.mark.kills
-@pytest.mark.parametrize("backend", [None, "gloo"])
-def test_a_peer_killed_between_dispatch_and_combine(device, backend):
-    run_ranks(loses_a_peer, 3, device, backend, init=False, dying=[0])

@@ -49,7 +49,7 @@ func (t *Team) Confirm() error {
 	if fence := t.fence.Load(); fence.Load() == 0 && (!t.node.pulse().ousted() || t.Seating().Local) && fence.Load() == 0 {
 		return nil
 	}
-	return cmp.Or[error](t.Err(), &fault.InactiveError{Cause: "its peers have gone on without it"})
+	return cmp.Or[error](t.Failure(), t.Err(), &fault.InactiveError{Cause: "its peers have gone on without it"})
 }
 
 func fenceAt(team uint64) int { return pulseBytes + 4*int(team) }

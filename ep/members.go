@@ -64,15 +64,28 @@ func (b *Buffer) UpdateMembers(ctx context.Context, device int) error {
 	}
 }
 
+// join ends when this rank is no longer active in the group, since its peers then do not wait for it.
 func (b *Buffer) join(ctx context.Context) error {
 	if err := b.group.Err(); err != nil {
 		return err
 	}
-	return b.team.Join(ctx, func() error {
+	err := b.team.Join(whileActive{ctx, b.group}, func() error {
 		b.host.reset()
 		return b.gpu.reset()
 	})
+	if err != nil {
+		return cmp.Or(b.group.Err(), err)
+	}
+	return nil
 }
+
+// whileActive is for waits that ask a context for its Err after each change.
+type whileActive struct {
+	context.Context
+	group *node.Team
+}
+
+func (w whileActive) Err() error { return cmp.Or(w.Context.Err(), w.group.Err()) }
 
 // update is one rank's way to the next era. Each rank proposes changes until the buffer has the group's
 // members, and is then settled. The era has the first views that all of their members have settled on.

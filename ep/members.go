@@ -64,15 +64,28 @@ func (b *Buffer) UpdateMembers(ctx context.Context, device int) error {
 	}
 }
 
+// join ends when this rank is no longer active in the group, since its peers then do not wait for it.
 func (b *Buffer) join(ctx context.Context) error {
 	if err := b.group.Err(); err != nil {
 		return err
 	}
-	return b.team.Join(ctx, func() error {
+	err := b.team.Join(whileActive{ctx, b.group}, func() error {
 		b.host.reset()
 		return b.gpu.reset()
 	})
+	if err != nil {
+		return cmp.Or(b.group.Err(), err)
+	}
+	return nil
 }
+
+// whileActive is for waits that ask a context for its Err after each change.
+type whileActive struct {
+	context.Context
+	group *node.Team
+}
+
+func (w whileActive) Err() error { return cmp.Or(w.Context.Err(), w.group.Err()) }
 
 // update is one rank's way to the next era. Each rank proposes changes until the buffer has the group's
 // members, and is then settled. The era has the first views that all of their members have settled on.
@@ -95,7 +108,7 @@ func (u *update) agree(ctx context.Context) error {
 			met, err = u.met()
 		}
 		// A change that a rank proposed before it went is in the log by now.
-		if err = cmp.Or(err, u.referee.consult(u.step)); err != nil {
+		if err = cmp.Or(err, u.host.referee.consult(u.step)); err != nil {
 			return err
 		}
 		switch {
@@ -127,12 +140,12 @@ func (u *update) met() (bool, error) {
 		b := u.host.board(rank)
 		return b.Announced.Load() == u.next.base || b.Begun.Load() == u.next.base
 	})
-	ruled, err := u.referee.rule(stall{plane: roster.Host, view: view, missing: missing, overdue: u.overdue()})
+	ruled, err := u.host.referee.rule(stall{plane: roster.Host, view: view, missing: missing, overdue: u.overdue()})
 	return len(ruled.gone) == len(missing), err
 }
 
 func (u *update) step(r *roster.Roster, posting bool, note *roster.Note) {
-	accounts := &u.referee.accounts
+	accounts := &u.host.referee.accounts
 	// A change with a later basis is from a rank that has reached the update after this one.
 	for host := &accounts[roster.Host]; len(host.updates) > 0 && (u.next.base == 0 || host.updates[0].Basis <= u.next.base); {
 		for plane := range accounts {

@@ -157,6 +157,9 @@ func (b *Buffer) Abort() { _ = b.team.Abandon(pg.ErrAborted) }
 // still use what NextCombineBuffer returned.
 func (b *Buffer) Stop(ctx context.Context) error {
 	err := b.gpu.drain(ctx)
+	if err == nil {
+		b.team.Flush()
+	}
 	_ = b.team.Abandon(pg.ErrClosed)
 	return err
 }

@@ -87,11 +87,12 @@ func openHost(ctx context.Context, team *node.Team, size int, config Config) (_ 
 	if h.window, err = shm.Open(team, "experts", h.areaAt(layout.ExpertSlots+combineAreas)); err != nil {
 		return nil, err
 	}
-	h.begin(firstEra(team))
-	if err = h.reach(ctx, h.era); err != nil {
+	first := firstEra(team)
+	if err = h.reach(ctx, first); err != nil {
 		h.window.Close()
 		return nil, err
 	}
+	h.begin(first)
 	h.referee = newReferee(team)
 	return h, nil
 }
@@ -201,6 +202,7 @@ func (h *hostPlane) send(ctx context.Context, c *call, halves halves) error {
 	default:
 		own.reason[copy(own.reason[:len(own.reason)-1], c.reason.Error())] = 0
 	}
+	h.putSlot(c)
 	h.signal(stampAt, h.stamp)
 	return nil
 }

@@ -106,8 +106,8 @@ func (h *hostPlane) closing(c *call, attempt uint64) wait {
 		}
 		w.missing = append(w.missing, rank)
 	}
-	if !w.lacks && len(w.missing) == 1 && !c.zeroCopy() {
-		// Two members need no holds: if one is lost, the other has nobody to disagree with.
+	if !w.lacks && len(w.missing) == 1 && !c.zeroCopy() && !h.window.HasMirrors() {
+		// Two members on shared memory need no holds: one that is lost is fenced, and the other has nobody to disagree with.
 		w.missing = nil
 	}
 	return w

@@ -26,7 +26,7 @@ type board struct {
 }
 
 var (
-	announcedAt          = boardAt + offsetOf[board]("Announced")
+	announcedAt, begunAt = boardAt + offsetOf[board]("Announced"), boardAt + offsetOf[board]("Begun")
 	wantedAt, enqueuedAt = boardAt + offsetOf[board]("Wanted"), boardAt + offsetOf[board]("Enqueued")
 )
 
@@ -59,7 +59,7 @@ func (h *hostPlane) announce(ctx context.Context, next era) error {
 
 func (h *hostPlane) begin(e era) {
 	h.era, h.sent, h.fates = e, e.base, e.fates(roster.Host, h.size)
-	h.board(h.team.Rank()).Begun.Store(e.base)
+	h.window.Signal(e.views[roster.Host].Others, begunAt, e.base)
 }
 
 // confirm is Team.Confirm, and tells the peers of a failure.
@@ -67,6 +67,7 @@ func (h *hostPlane) confirm() error {
 	err := h.team.Confirm()
 	if err != nil && h.window != nil {
 		h.board(h.team.Rank()).Left.Store(h.era.base + 1)
+		h.window.Detach()
 	}
 	return err
 }

@@ -87,6 +87,8 @@ func (h *Host) Post(ctx context.Context, m Message) *Request {
 	if m.Sending {
 		h.offer(r)
 	} else {
+		// An early offer may have been withdrawn since.
+		h.window.Poll()
 		h.seek(r)
 	}
 	h.progress()

@@ -4,10 +4,12 @@ package ranktest
 import (
 	"context"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"regexp"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -78,29 +80,43 @@ func Processes(t *testing.T, size int, body func(r *Rank)) {
 		run(t, t.Cleanup, os.Getenv(storeVariable), rank, size, body)
 		return
 	}
-	address := StoreAddress(t)
-	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
+	launch(t, size, StoreAddress(t), func(int) []string { return strings.Fields(os.Getenv(wrapperVariable)) })
+}
+
+func launch(t *testing.T, size int, store string, wrapper func(rank int) []string) {
+	t.Helper()
 	var ranks sync.WaitGroup
 	for rank := range size {
 		ranks.Go(func() {
-			words := append(strings.Fields(os.Getenv(wrapperVariable)), os.Args[0], "-test.run="+pattern, "-test.v", "-test.timeout=5m")
-			command := exec.CommandContext(t.Context(), words[0], words[1:]...)
-			command.Env = append(os.Environ(), fmt.Sprint(rankVariable, "=", rank), storeVariable+"="+address,
-				"GORACE=atexit_sleep_ms=0")
-			output, err := command.CombinedOutput()
-			if !strings.Contains(string(output), dyingWords) || strings.Contains(string(output), "Error Trace") {
-				passed := err == nil && strings.Contains(string(output), "--- PASS: "+t.Name()+" ")
-				assert.True(t, passed, "rank %d ended with %v, and said:\n%s", rank, err, output)
+			output, err := again(t, wrapper(rank), fmt.Sprint(rankVariable, "=", rank), storeVariable+"="+store)
+			if !strings.Contains(output, dyingWords) || strings.Contains(output, "Error Trace") {
+				assert.True(t, passed(t, output, err), "rank %d ended with %v, and said:\n%s", rank, err, output)
 			}
 		})
 	}
 	ranks.Wait()
 }
 
+// again runs the test in another process.
+func again(t *testing.T, wrapper []string, variables ...string) (output string, err error) {
+	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
+	words := slices.Concat(wrapper, []string{os.Args[0], "-test.run=" + pattern, "-test.v", "-test.timeout=5m"})
+	command := exec.CommandContext(t.Context(), words[0], words[1:]...)
+	command.Env = slices.Concat(os.Environ(), variables, []string{"GORACE=atexit_sleep_ms=0"})
+	said, err := command.CombinedOutput()
+	return string(said), err
+}
+
+func passed(t *testing.T, output string, err error) bool {
+	return err == nil && strings.Contains(output, "--- PASS: "+t.Name()+" ")
+}
+
 // StoreAddress starts a store that lasts as long as the test.
-func StoreAddress(t *testing.T) string {
+func StoreAddress(t *testing.T) string { return storeOn(t, "127.0.0.1") }
+
+func storeOn(t *testing.T, host string) string {
 	t.Helper()
-	server, err := rendezvous.Listen("127.0.0.1:0")
+	server, err := rendezvous.Listen(net.JoinHostPort(host, "0"))
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = server.Close() })
 	return server.Addr().String()

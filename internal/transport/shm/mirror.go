@@ -45,6 +45,15 @@ func (w *Window) Forward(peer, offset int) {
 	}
 }
 
+// Detach lets ranges that were put change before the peers have read them.
+func (w *Window) Detach() {
+	if routes := w.routes.Load(); routes != nil {
+		for _, r := range *routes {
+			r.Detach(w.own.Memory)
+		}
+	}
+}
+
 // Poll lands what mirrored peers have sent, and reports whether anything moved. Pause does it too.
 func (w *Window) Poll() (moved bool) {
 	if routes := w.routes.Load(); routes != nil {

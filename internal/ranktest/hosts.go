@@ -1,0 +1,95 @@
+package ranktest
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+const (
+	switchVariable = "MOONCAKE_TEST_SWITCH"
+	// switchHost has the store.
+	switchHost = 253
+)
+
+// Network is hosts on one switch, each a network namespace within one that the test has made.
+type Network struct {
+	// Hosts holds each rank's host, counted from 0.
+	Hosts []int
+	IPv6  bool
+}
+
+func (n Network) address(host int) string {
+	if n.IPv6 {
+		return fmt.Sprintf("fd00::%x", host+1)
+	}
+	return fmt.Sprint("10.0.0.", host+1)
+}
+
+// Launch is the Launcher whose ranks are processes on the network's hosts. A test calls it at most once.
+func (n Network) Launch(t *testing.T, body func(r *Rank)) {
+	t.Helper()
+	switch {
+	case os.Getenv(rankVariable) != "":
+		Processes(t, len(n.Hosts), body)
+	case os.Getenv(switchVariable) == "":
+		output, err := again(t, []string{"unshare", "--map-root-user", "--net", "--mount"}, switchVariable+"=1")
+		require.True(t, passed(t, output, err), "the switch ended with %v, and said:\n%s", err, output)
+	default:
+		n.build(t)
+		launch(t, len(n.Hosts), storeOn(t, n.address(switchHost)), func(rank int) []string {
+			return []string{"ip", "netns", "exec", hostName(n.Hosts[rank])}
+		})
+	}
+}
+
+func hostName(host int) string { return "host" + strconv.Itoa(host) }
+
+func command(t *testing.T, format string, args ...any) []byte {
+	t.Helper()
+	words := strings.Fields(fmt.Sprintf(format, args...))
+	output, err := exec.Command(words[0], words[1:]...).CombinedOutput()
+	require.NoError(t, err, "%v: %s", words, output)
+	return output
+}
+
+func (n Network) build(t *testing.T) {
+	require.Empty(t, command(t, "ip -oneline address"), "this is no new network namespace")
+	prefix := "/24"
+	if n.IPv6 {
+		prefix = "/64 nodad"
+	}
+	command(t, "mount -t tmpfs tmpfs /run")
+	command(t, "ip link add name switch up type bridge")
+	command(t, "ip address add %s%s dev switch", n.address(switchHost), prefix)
+	for host := range n.Hosts[len(n.Hosts)-1] + 1 {
+		name := hostName(host)
+		command(t, "ip netns add %s", name)
+		command(t, "ip link add name %s up master switch type veth peer name eth0 netns %[1]s", name)
+		command(t, "ip -n %s address add %s%s dev eth0", name, n.address(host), prefix)
+		command(t, "ip -n %s link set eth0 up", name)
+		command(t, "ip -n %s link set lo up", name)
+	}
+}
+
+// Cut has the packets between a host and each of some others vanish, until Heal. All still reach the store.
+func (n Network) Cut(r *Rank, host int, others ...int) {
+	n.eachWay(r, "replace %s dev eth0 lladdr 02:00:00:00:00:01 nud permanent", host, others)
+}
+
+// Heal undoes Cut.
+func (n Network) Heal(r *Rank, host int, others ...int) {
+	n.eachWay(r, "delete %s dev eth0", host, others)
+}
+
+func (n Network) eachWay(r *Rank, change string, host int, others []int) {
+	for _, other := range others {
+		command(r.T, "ip -n %s neighbour "+change, hostName(host), n.address(other))
+		command(r.T, "ip -n %s neighbour "+change, hostName(other), n.address(host))
+	}
+}

@@ -1,0 +1,173 @@
+package pg_test
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"fmt"
+	"net"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/mooncake-go/mooncake/internal/ranktest"
+	"github.com/mooncake-go/mooncake/pg"
+	"github.com/mooncake-go/mooncake/tensor"
+)
+
+func TestRandomCallsAcrossHostsMatchTheOracle(t *testing.T) {
+	for name, network := range map[string]ranktest.Network{
+		"pair": {Hosts: []int{0, 1}}, "mixed": {Hosts: []int{0, 0, 1, 1, 2}}, "IPv6": {Hosts: []int{0, 1, 1}, IPv6: true},
+	} {
+		t.Run(name, func(t *testing.T) { network.Launch(t, randomCalls(tensor.Host, 60, 1<<21, true)) })
+	}
+}
+
+// untilTrouble sums until a call fails, and checks that each has every term of the ranks that must stay.
+func untilTrouble(r *ranktest.Rank, stay ...int) error {
+	for {
+		data := slices.Repeat([]int32{1 << r.World.Rank()}, 200_000)
+		err := pg.AllReduce(r.Ctx, r.World, data, pg.Sum)
+		if slices.Contains(stay, r.World.Rank()) {
+			require.False(r.T, slices.ContainsFunc(data, func(sum int32) bool { return sum&bitsOf(stay...) != bitsOf(stay...) }))
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func TestAKillOnAnotherHostIsKnownAtOnceAndReplaced(t *testing.T) {
+	ranktest.Network{Hosts: []int{0, 1, 2}}.Launch(t, func(r *ranktest.Rank) {
+		m := r.Memory(tensor.Host, 1<<10)
+		require.NoError(r.T, r.World.SetFailureTimeout(time.Hour))
+		other := initAnother(r, 3, pg.Membership{})
+		if requireMembers(r, m, other, 0, 1, 2); other.Rank() == 2 {
+			require.NoError(r.T, other.Close())
+			other = initAnother(r, 3, pg.Membership{Extension: true})
+			require.NoError(r.T, other.Join(r.Ctx))
+		} else {
+			requireLost(r, pg.Barrier(r.Ctx, other), 2)
+			activate(r, other, 2)
+		}
+		if requireMembers(r, m, other, 0, 1, 2); r.World.Rank() == 0 {
+			time.AfterFunc(20*time.Millisecond, r.Die)
+		}
+		require.Equal(r.T, &pg.LostError{Ranks: []int{0}, Cause: "its process ended"}, untilTrouble(r, 1, 2))
+		if requireMembers(r, m, r.World, 1, 2); r.World.Rank() == 1 {
+			r.Die()
+		}
+		requireLost(r, pg.Barrier(r.Ctx, r.World), 1)
+		requireMembers(r, m, r.World, 2)
+	})
+}
+
+func TestOneSideOfACutGoesOnAndTheOtherRejoinsOnceItHeals(t *testing.T) {
+	for name, c := range map[string]struct {
+		hosts []int
+		// The cut is between the first of these hosts and the rest.
+		cut, stay []int
+	}{
+		"even":                {[]int{0, 0, 1, 1}, []int{0, 1}, []int{0, 1}},
+		"uneven":              {[]int{0, 0, 1, 1, 2}, []int{0, 1, 2}, []int{2, 3, 4}},
+		"one link of a three": {[]int{0, 1, 2}, []int{1, 2}, []int{0, 1}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			network := ranktest.Network{Hosts: c.hosts}
+			network.Launch(t, func(r *ranktest.Rank) {
+				g, m, all := r.World, r.Memory(tensor.Host, 1<<10), allBut(len(c.hosts))
+				require.NoError(r.T, g.SetFailureTimeout(time.Second))
+				if r.Meet("ready"); g.Rank() == 0 {
+					go network.Cut(r, c.cut[0], c.cut[1:]...)
+				}
+				stays := slices.Contains(c.stay, g.Rank())
+				for stays && !slices.Equal(activeIn(g), c.stay) {
+					require.ErrorAs(r.T, untilTrouble(r, c.stay...), new(*pg.LostError))
+				}
+				if stays {
+					requireMembers(r, m, g, c.stay...)
+				} else {
+					requireInactive(r, untilTrouble(r, c.stay...))
+				}
+				require.NoError(r.T, g.SetFailureTimeout(pg.DefaultFailureTimeout))
+				if r.Meet("parted"); g.Rank() == 0 {
+					network.Heal(r, c.cut[0], c.cut[1:]...)
+				}
+				if stays {
+					activate(r, g, allBut(len(c.hosts), c.stay...)...)
+				} else {
+					require.NoError(r.T, g.Join(r.Ctx))
+				}
+				requireMembers(r, m, g, all...)
+				r.Meet("done")
+			})
+		})
+	}
+}
+
+func TestABlipShorterThanTheFailureTimeoutEvictsNobody(t *testing.T) {
+	network := ranktest.Network{Hosts: []int{0, 0, 1}}
+	network.Launch(t, func(r *ranktest.Rank) {
+		// TCP alone would be quiet until its retransmission at 3 seconds.
+		require.NoError(r.T, r.World.SetFailureTimeout(2800*time.Millisecond))
+		if r.Meet("ready"); r.World.Rank() == 0 {
+			network.Cut(r, 0, 1)
+			time.Sleep(1700 * time.Millisecond)
+			network.Heal(r, 0, 1)
+		}
+		requireMembers(r, r.Memory(tensor.Host, 1<<10), r.World, 0, 1, 2)
+		require.Zero(r.T, r.World.Epoch())
+		r.Meet("done")
+	})
+}
+
+func TestStrangersAtARanksPortHarmNeitherCallsNorJoins(t *testing.T) {
+	ranktest.Network{Hosts: []int{0, 1}}.Launch(t, func(r *ranktest.Rank) {
+		m, g := r.Memory(tensor.Host, 1<<10), initAnother(r, 2, pg.Membership{})
+		if requireMembers(r, m, g, 0, 1); g.Rank() == 0 {
+			requireLost(r, pg.Barrier(r.Ctx, g), 1)
+			activate(r, g, 1)
+			requireMembers(r, m, g, 0, 1)
+			return
+		}
+		published, err := r.Store.Get(r.Ctx, "another/mooncake/world/node/0")
+		require.NoError(r.T, err)
+		var card struct{ Address string }
+		require.NoError(r.T, json.Unmarshal(published, &card))
+		claim := `{"Member":{"Rank":1,"ID":7},"Joining":true,"Proof":"AAAA"}`
+		words := []string{rand.Text(), "\xff\xff", "\x00\x00", "\x10\x00\x00{", fmt.Sprintf("%c\x00\x00%s", len(claim)+1, claim)}
+		for _, said := range append(words, make([]string, 100)...) {
+			conn, err := net.Dial("tcp", card.Address)
+			require.NoError(r.T, err)
+			defer func() { _ = conn.Close() }()
+			_, err = conn.Write([]byte(said))
+			require.NoError(r.T, err)
+		}
+		require.NoError(r.T, g.Close())
+		g = initAnother(r, 2, pg.Membership{Extension: true})
+		require.NoError(r.T, g.SetTimeout(8*time.Second))
+		require.NoError(r.T, g.Join(r.Ctx))
+		requireMembers(r, m, g, 0, 1)
+	})
+}
+
+func TestNetworkSettingsAreReadAsTypedOrNamed(t *testing.T) {
+	for variable, values := range map[string][2]string{
+		"MOONCAKE_HOST_IP": {" [::1]\r\n", "0.0.0.0"}, "MOONCAKE_TRANSPORT": {" TCP ", "nvlink"},
+		"MC_FORCE_TCP": {"True", "yes please"}, "MOONCAKE_FAILURE_TIMEOUT": {"1.5 S", "500"},
+	} {
+		t.Run(variable, func(t *testing.T) {
+			t.Setenv(variable, values[0])
+			world, err := pg.Init(t.Context(), pg.Config{Size: 1})
+			require.NoError(t, err)
+			require.NoError(t, world.Close())
+			t.Setenv(variable, values[1])
+			_, err = pg.Init(t.Context(), pg.Config{Size: 1})
+			require.ErrorContains(t, err, fmt.Sprintf("%s is %q: use ", variable, values[1]))
+		})
+	}
+	t.Setenv("MOONCAKE_HOST_IP", "192.0.2.77")
+	_, err := pg.Init(t.Context(), pg.Config{Size: 1})
+	require.ErrorContains(t, err, "must be an address of this host")
+}

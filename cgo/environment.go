@@ -32,5 +32,5 @@ func refreshEnvironment() {
 }
 
 func isOwnVariable(name string) bool {
-	return strings.HasPrefix(name, "MOONCAKE_") || strings.HasPrefix(name, "MC_")
+	return strings.HasPrefix(name, "MOONCAKE_") || strings.HasPrefix(name, "MC_") || name == "MASTER_ADDR"
 }

@@ -33,11 +33,15 @@ func readSettings() (node.Settings, error) {
 		}},
 		{"MOONCAKE_HOST_IP", "an IPv4 or IPv6 address of this host", func(text string) bool {
 			s.Address, _ = netip.ParseAddr(strings.Trim(text, "[]"))
-			return reachable(s.Address)
+			return s.Address.IsValid() && !s.Address.IsUnspecified() && !s.Address.IsMulticast()
 		}},
 		{"MOONCAKE_TRANSPORT", "auto, tcp or rdma", func(text string) (ok bool) {
 			s.Transport, ok = map[string]node.Transport{"auto": node.Any, "tcp": node.TCP, "rdma": node.RDMA}[strings.ToLower(text)]
 			return ok
+		}},
+		{"MOONCAKE_RDMA_DEVICES", "names with commas between them, such as mlx5_0,mlx5_1", func(text string) bool {
+			s.Devices = strings.Fields(strings.ReplaceAll(text, ",", " "))
+			return len(s.Devices) > 0
 		}},
 		{"MC_FORCE_TCP", "1 or 0", func(text string) bool {
 			forced, ok := map[string]bool{"1": true, "true": true, "0": false, "false": false}[strings.ToLower(text)]
@@ -52,10 +56,6 @@ func readSettings() (node.Settings, error) {
 		}
 	}
 	return s, nil
-}
-
-func reachable(address netip.Addr) bool {
-	return address.IsValid() && !address.IsUnspecified() && !address.IsMulticast()
 }
 
 func checkFailureTimeout(timeout time.Duration) error {
@@ -76,25 +76,6 @@ func (n *Node) SetFailureTimeout(timeout time.Duration) error {
 	n.settings.FailureTimeout = timeout
 	for _, j := range n.jobs {
 		j.SetFailureTimeout(timeout)
-	}
-	return nil
-}
-
-// SetNetwork chooses, before the node's first group, the address at which other hosts reach it and the
-// RDMA devices that it may use. A zero value leaves that choice as it is.
-func (n *Node) SetNetwork(address netip.Addr, devices []string) error {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	switch {
-	case len(n.jobs) > 0:
-		return fault.Argument("the network must be chosen before the first group is made")
-	case address.IsValid() && !reachable(address):
-		return fault.Argument("%s is no address at which a host can be reached", address)
-	case address.IsValid():
-		n.settings.Address = address
-	}
-	if len(devices) > 0 {
-		n.settings.Devices = devices
 	}
 	return nil
 }

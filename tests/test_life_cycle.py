@@ -52,7 +52,9 @@ def test_a_peer_dies_during_init(victim):
     run_ranks(die_in_init, 3, "cpu", victim, init=False, dying=[victim])
 
 
-def die_with_data_loader_workers(me):
+def die_with_data_loader_workers(me, transport):
+    os.environ.update(MOONCAKE_TRANSPORT=transport, MOONCAKE_HOST_IP="127.0.0.1", MOONCAKE_FAILURE_TIMEOUT="1h")
+    me.init()
     if me.rank == 1:
         loader = torch.utils.data.DataLoader(range(100), num_workers=2, multiprocessing_context="fork")
         batches = iter(loader)
@@ -69,14 +71,15 @@ def die_with_data_loader_workers(me):
         with pytest.raises(dist.DistBackendError, match="lost rank 1"):
             dist.barrier()
     finally:
-        # This fails unless they were still there, with their parent's sockets.
+        # This fails unless they were still there.
         for worker in workers.tolist():
             os.kill(worker, signal.SIGKILL)
 
 
 @pytest.mark.kills
-def test_a_death_is_seen_while_data_loader_workers_live():
-    run_ranks(die_with_data_loader_workers, 2, dying=[1])
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_death_is_seen_while_data_loader_workers_live(transport):
+    run_ranks(die_with_data_loader_workers, 2, dying=[1], args=[transport], init=False)
 
 
 def finish_and_leave(me):

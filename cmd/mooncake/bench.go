@@ -82,6 +82,7 @@ func benchCommand(typed string, pytorch bool, rankCommand func() ([]string, erro
 	flags.DurationVar(&config.Time, "time", time.Second, "time to spend in the calls of each point, over all sides")
 	// The defaults are those of mpirun and torchrun. Two of Open MPI's ranks that meet on one CPU take milliseconds a call.
 	flags.BoolVar(&config.Bind, "bind", !pytorch, "give each rank of each side a CPU of its own, if there are enough")
+	flags.BoolVar(&config.TCP, "tcp", false, "use TCP on loopback in place of shared memory")
 	flags.BoolVar(&config.NoPeer, "no-peer", false, "time only this library")
 	printReport(command, func(ctx context.Context) (_ *bench.Report, err error) {
 		if config.RankCommand, err = rankCommand(); err != nil {

@@ -94,6 +94,9 @@ func (s *session) say(format string, args ...any) {
 
 func (s *session) prepare(ctx context.Context, folder string, points []point) (err error) {
 	s.report = newReport(&s.Config)
+	if s.TCP {
+		s.rankEnvironment = append(s.rankEnvironment, "MOONCAKE_TRANSPORT=tcp", "MOONCAKE_HOST_IP=127.0.0.1")
+	}
 	if !s.onGPU() && busy() {
 		s.say("warning: this machine is busy, which slows the sides unequally")
 	}
@@ -172,7 +175,7 @@ func (s *session) assemble(ctx context.Context, c crew) error {
 	if err := s.start(ctx, s.programs, names...); err != nil || s.mpiRank == "" {
 		return err
 	}
-	return s.start(ctx, []program{mpiLaunch(s.mpiRank, c.ranks)}, openMPI)
+	return s.start(ctx, []program{mpiLaunch(s.mpiRank, c.ranks, s.TCP)}, openMPI)
 }
 
 func (s *session) start(ctx context.Context, programs []program, sides ...string) error {

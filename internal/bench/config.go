@@ -38,6 +38,8 @@ type Config struct {
 
 	Time         time.Duration
 	Bind, NoPeer bool
+	// TCP has both sides use TCP on loopback.
+	TCP bool
 
 	// PyTorch says that RankCommand starts a Python rank, and not a Go one.
 	PyTorch     bool

@@ -35,15 +35,19 @@ func compileMPIRank(ctx context.Context, folder string) (string, error) {
 }
 
 // mpiLaunch suits Open MPI 4 and 5. It counts CPUs as the other side does, and leaves binding to us.
-func mpiLaunch(path string, ranks int) program {
-	yield := "0"
+func mpiLaunch(path string, ranks int, overTCP bool) program {
+	yield, transports := "0", "self,vader"
+	if overTCP {
+		transports = "self,tcp"
+	}
 	if ranks > runtime.NumCPU() {
 		yield = "1"
 	}
 	return program{
 		args: []string{
 			"mpirun", "-n", strconv.Itoa(ranks), "--oversubscribe", "--bind-to", "none", "--allow-run-as-root",
-			"--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "mpi_yield_when_idle", yield, path,
+			"--mca", "pml", "ob1", "--mca", "btl", transports, "--mca", "btl_tcp_if_include", "lo",
+			"--mca", "mpi_yield_when_idle", yield, path,
 		},
 	}
 }

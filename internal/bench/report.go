@@ -13,6 +13,7 @@ type Report struct {
 	Device string `json:"device"`
 	// Bound says that each rank of each side was confined to one CPU, where there were enough.
 	Bound    bool              `json:"bound"`
+	TCP      bool              `json:"tcp"`
 	Machine  Machine           `json:"machine"`
 	Versions map[string]string `json:"versions"`
 	Results  []Result          `json:"results,omitempty"`

@@ -74,6 +74,9 @@ func (r *Report) heading() string {
 	if r.Bound {
 		hardware += ", one to a rank where there are enough"
 	}
+	if r.TCP {
+		hardware += ", over TCP on loopback"
+	}
 	var versions []string
 	for _, name := range slices.Sorted(maps.Keys(r.Versions)) {
 		versions = append(versions, name+" "+r.Versions[name])

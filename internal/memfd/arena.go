@@ -7,6 +7,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/mooncake-go/mooncake/internal/forks"
 )
 
 // Arena is one sparse file for all of a process's segments. A peer that has the file can map any of
@@ -25,6 +27,7 @@ func NewArena() (*Arena, error) {
 	if err != nil {
 		return nil, fmt.Errorf("mooncake: creating shared memory: %w", err)
 	}
+	forks.ShunDescriptor(fd)
 	return &Arena{File: os.NewFile(uintptr(fd), "mooncake")}, nil
 }
 

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/mooncake-go/mooncake/internal/forks"
 )
 
 const (
@@ -53,8 +55,11 @@ func (n *Node) listen() (err error) {
 }
 
 func (n *Node) openDoors() {
+	forks.Shun(n.local)
 	n.workers.Go(func() { n.accept(n.local) })
 	if n.remote != nil {
+		forks.Shun(n.remote)
+		forks.Shun(n.beats)
 		n.workers.Go(func() { n.accept(n.remote) })
 		n.workers.Go(n.hearDatagrams)
 	}

@@ -12,6 +12,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/mooncake-go/mooncake/internal/forks"
 )
 
 const (
@@ -42,7 +44,10 @@ type packet struct {
 	file  *os.File
 }
 
-func newSocket(conn stream) socket { return socket{conn, make([]byte, packetBytes)} }
+func newSocket(conn stream) socket {
+	forks.Shun(conn)
+	return socket{conn, make([]byte, packetBytes)}
+}
 
 func (s socket) isLocal() bool {
 	_, isUnix := s.conn.(*net.UnixConn)
@@ -152,6 +157,7 @@ func (s socket) readLocal(conn *net.UnixConn) (p packet, err error) {
 	}
 	if controls, _ := unix.ParseSocketControlMessage(control[:controlSize]); len(controls) == 1 {
 		if fds, _ := unix.ParseUnixRights(&controls[0]); len(fds) == 1 {
+			forks.ShunDescriptor(fds[0])
 			p.file = os.NewFile(uintptr(fds[0]), "peer")
 		}
 	}

@@ -2,6 +2,7 @@
 
 import ipaddress
 import operator
+import os
 from collections.abc import Iterable
 
 import torch.distributed as dist
@@ -10,13 +11,14 @@ from mooncake import _runtime
 
 _LONGEST_US = 2**63 - 1
 
-# Groups use no network yet, so nothing reads these.
 _network: dict[str, object] = {"host_ip": "127.0.0.1", "device_filter": [], "transfer_engine": None}
 
 
 def set_host_ip(host_ip: str) -> None:
     """Name this host's address, before the first group is made."""
-    _set_before_init("host_ip", str(ipaddress.ip_address(str.strip(host_ip, "[] "))))
+    address = str(ipaddress.ip_address(str.strip(host_ip, "[] ")))
+    _set_before_init("host_ip", address)
+    os.environ["MOONCAKE_HOST_IP"] = address
 
 
 def set_device_filter(filters: Iterable[str]) -> None:
@@ -25,6 +27,7 @@ def set_device_filter(filters: Iterable[str]) -> None:
     if isinstance(filters, str) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"the device filter is a list of names, such as ['mlx5_0'], not {filters!r}")
     _set_before_init("device_filter", sorted(set(names)))
+    os.environ["MOONCAKE_RDMA_DEVICES"] = ",".join(names)
 
 
 def set_transfer_engine(engine: object) -> None:

@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/mooncake-go/mooncake/internal/forks"
 )
 
 // Path is a transport.Path.
@@ -52,6 +54,7 @@ func New(conn *net.TCPConn, broke func(error)) (_ *Path, err error) {
 		_ = unix.Close(p.socket)
 		return nil, fmt.Errorf("mooncake: setting up a TCP path: %w", err)
 	}
+	forks.ShunDescriptor(p.socket)
 	go p.serve()
 	return p, nil
 }

@@ -1,0 +1,31 @@
+// Package forks lists the descriptors that a forked child must close. One that kept them would hold
+// its dead parent's memory, and keep other hosts from learning of that death.
+//
+// Go itself forks only to run another program, which closes them. The C library acts on the list.
+package forks
+
+import (
+	"sync/atomic"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Identities holds, by descriptor, the device number of each listed file xor-ed with its inode number.
+// So an entry needs no removal: whatever has that descriptor later differs.
+var Identities [1 << 16]atomic.Uint64
+
+// Shun lists an open file or socket.
+func Shun(file syscall.Conn) {
+	if raw, err := file.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { ShunDescriptor(int(fd)) })
+	}
+}
+
+// ShunDescriptor is Shun for a bare descriptor.
+func ShunDescriptor(fd int) {
+	var status unix.Stat_t
+	if fd < len(Identities) && unix.Fstat(fd, &status) == nil {
+		Identities[fd].Store(status.Dev<<32 ^ status.Ino)
+	}
+}

@@ -168,7 +168,8 @@ extern "C" __global__ void __launch_bounds__(kExpertThreads, 2)
   if (call.sends) {
     bool wrong = false;
     if (call.signature) {
-      const int copiers = max(1, turn.blocks - 1);
+      // The mask changes nothing, but a bound that the compiler sees halves the spills.
+      const int copiers = max(1, turn.blocks - 1) & 1023;
       if (blockIdx.x == turn.blocks - 1) wrong = send_routes(call);
       if (blockIdx.x < copiers) send_rows(args, copiers);
     }

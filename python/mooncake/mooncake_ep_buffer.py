@@ -49,7 +49,7 @@ class Buffer:
     def __init__(
         self, group: dist.ProcessGroup, num_ep_buffer_bytes: int = 0, disable_p2p: bool = False
     ) -> None:
-        """Return once every active rank of the group, of any backend, has called this, or on a joiner at once.
+        """Return once each active rank of the group, of any backend, has called this. A joiner never waits.
 
         With 0 bytes the first GPU call sizes the buffer.
         """

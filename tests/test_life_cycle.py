@@ -52,9 +52,7 @@ def test_a_peer_dies_during_init(victim):
     run_ranks(die_in_init, 3, "cpu", victim, init=False, dying=[victim])
 
 
-def die_with_data_loader_workers(me, transport):
-    os.environ.update(MOONCAKE_TRANSPORT=transport, MOONCAKE_HOST_IP="127.0.0.1", MOONCAKE_FAILURE_TIMEOUT="1h")
-    me.init()
+def die_with_data_loader_workers(me):
     if me.rank == 1:
         loader = torch.utils.data.DataLoader(range(100), num_workers=2, multiprocessing_context="fork")
         batches = iter(loader)
@@ -79,7 +77,8 @@ def die_with_data_loader_workers(me, transport):
 @pytest.mark.kills
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_a_death_is_seen_while_data_loader_workers_live(transport):
-    run_ranks(die_with_data_loader_workers, 2, dying=[1], args=[transport], init=False)
+    env = {"MOONCAKE_TRANSPORT": transport, "MOONCAKE_HOST_IP": "127.0.0.1", "MOONCAKE_FAILURE_TIMEOUT": "1h"}
+    run_ranks(die_with_data_loader_workers, 2, dying=[1], env=env)
 
 
 def finish_and_leave(me):

@@ -24,7 +24,12 @@ func (r *Roster) Propose(activate, deactivate []int, rounds Rounds) Note {
 		change.Lost[plane] = c.lost
 	}
 	if len(activate) > 0 {
-		change.State, change.Polls = &r.State, r.polls
+		change.State, change.Polls, change.Withdrawn = &r.State, r.polls, map[int]string{}
+		for rank, candidate := range r.Waiting {
+			if cause, left := r.left[candidate.Seat]; left {
+				change.Withdrawn[rank] = cause
+			}
+		}
 	}
 	return Note{Team: r.own.Team, Change: change}
 }

@@ -144,6 +144,15 @@ func TestOnlyAFitAndLivingCandidateWaits(t *testing.T) {
 	g.equal("gone", r.Waits(2) || r.Waits(3), false)
 }
 
+func TestJoinerKnowsWhoHasStoppedWaiting(t *testing.T) {
+	g := found(t, 1, false)
+	g.enlist(seatOf(1, 1), 0)
+	g.enlist(seatOf(2, 1), 0)
+	g.rosters[0].Left(seatOf(2, 1).Member, 1, "it gave up")
+	g.change(0, []int{1}, nil)
+	g.equal("waiting", g.rosters[1].Waits(2), false)
+}
+
 func TestFirstValueOfAKeyStands(t *testing.T) {
 	g := found(t, 2, false)
 	g.post(1, Note{Team: 1, Agree: &Agreement{"key", 4}})

@@ -35,6 +35,8 @@ type Change struct {
 	// State and Polls are for the joiners, which have not followed the team.
 	State *State      `json:",omitempty"`
 	Polls map[int]int `json:",omitempty"`
+	// Withdrawn, also for them, says why those of State.Waiting that have given up did so.
+	Withdrawn map[int]string `json:",omitempty"`
 }
 
 // Candidate is a rank that waits to be activated.

@@ -67,6 +67,9 @@ func Join(own Seat, change *Change, index uint64, present func(membership.Member
 	r.evict(func(member membership.Member) bool { return !present(member) }, "it left the job", index)
 	r.events = nil
 	maps.Copy(r.polls, change.Polls)
+	for rank, cause := range change.Withdrawn {
+		r.left[r.Waiting[rank].Seat] = cause
+	}
 	r.change(*change, -1, index)
 	for plane := range r.cursors {
 		r.cursors[plane].ahead[0].Basis = 0

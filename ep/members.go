@@ -73,10 +73,14 @@ func (b *Buffer) join(ctx context.Context) error {
 		b.host.reset()
 		return b.gpu.reset()
 	})
-	if err != nil {
-		return cmp.Or(b.group.Err(), err)
+	if err == nil {
+		return nil
 	}
-	return nil
+	if b.team.Err() == nil && b.gpu.plane.Load() != nil {
+		// The joiner goes on alone.
+		err = errors.Join(err, b.gpu.enter(ctx))
+	}
+	return cmp.Or(b.group.Err(), err)
 }
 
 // whileActive is for waits that ask a context for its Err after each change.

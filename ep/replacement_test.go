@@ -260,8 +260,52 @@ func TestJoinersTakeTheirPeersMemoryAfterAKill(t *testing.T) {
 				_, err := group.Activate(r.Ctx, 0, 1)
 				require.NoError(r.T, err)
 			}
+			// A joiner whose peers do not come goes on alone.
+			if spare && number == 1 {
+				ctx, cancel := context.WithTimeout(r.Ctx, 300*time.Millisecond)
+				defer cancel()
+				require.ErrorIs(r.T, r.buffer.UpdateMembers(ctx, 0), context.DeadlineExceeded)
+				alone := fixedLayer(2, servers, small, 6, 4, true)
+				alone.active = maskWithout(servers, 0, 2, 3)
+				r.roundTrip(alone)
+				require.NoError(r.T, r.Store.Set(r.Ctx, "tried", []byte("yes")))
+			}
+			_, err := r.Store.Get(r.Ctx, "tried")
+			require.NoError(r.T, err)
 			require.NoError(r.T, r.buffer.UpdateMembers(r.Ctx, 0))
 			inPlace()
+		})
+	})
+}
+
+func TestKillsDuringUpdates(t *testing.T) {
+	ranktest.OnEachDevice(t, func(t *testing.T, device int) {
+		ranktest.Processes(t, servers+1, func(base *ranktest.Rank) {
+			spare := base.World.Rank() == servers
+			s := newServer(base, device, base.World.Rank()%servers, spare, "zero-copy")
+			if s.Meet("ready"); spare {
+				// The group takes this joiner, and the buffer waits for it in vain.
+				require.NoError(s.T, s.group.Join(s.Ctx))
+				time.Sleep(rand.N(10 * time.Millisecond))
+				s.Die()
+			}
+			for _, victim := range []int{0, 3} {
+				if s.number == victim {
+					time.AfterFunc(rand.N(20*time.Millisecond), s.Die)
+				}
+				for read[int32](s.rank, s.mask)[victim] != 0 {
+					for range 3 {
+						require.NoError(s.T, s.buffer.UpdateMembers(s.Ctx, 0))
+					}
+					_, err := s.step([]int{victim})
+					require.NoError(s.T, err)
+				}
+				if victim == 0 {
+					_, err := s.group.Activate(s.Ctx, 0)
+					require.NoError(s.T, cmp.Or(err, s.buffer.UpdateMembers(s.Ctx, 0)))
+				}
+			}
+			require.Equal(s.T, maskWithout(servers, 0, 3), read[int32](s.rank, s.mask))
 		})
 	})
 }

@@ -13,7 +13,7 @@ import (
 func TestTheOracleCatchesAWrongBitAndAWrongSurvivor(t *testing.T) {
 	const size = 3
 	ranktest.Goroutines(t, size, func(r *ranktest.Rank) {
-		m, _, err := newMemories(tensor.Host)
+		m, _, err := newMemories(tensor.Host, size)
 		require.NoError(r.T, err)
 		for i := range patterns {
 			c, all := drawCollective(rand.New(rand.NewPCG(1, uint64(i))), r.World.Rank(), size), everyone(size)

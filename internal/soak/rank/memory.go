@@ -7,10 +7,7 @@ import (
 	"github.com/mooncake-go/mooncake/tensor"
 )
 
-const (
-	arenaBytes = 16 << 20
-	alignment  = 256
-)
+const alignment = 256
 
 // memory holds one call's tensors. The rank reads and writes them on the host, and a GPU has a twin of each.
 type memory struct {
@@ -20,7 +17,9 @@ type memory struct {
 }
 
 // newMemories returns the memory for calls on the host, and that for calls on the device.
-func newMemories(device int) (onHost, onDevice *memory, err error) {
+func newMemories(device, ranks int) (onHost, onDevice *memory, err error) {
+	// The largest call has an input and an output, each with int32 parts for all ranks.
+	arenaBytes := 2 * ranks * mostElements * 4
 	arena := tensor.Of(make([]byte, arenaBytes))
 	onHost = &memory{stream: gpu.Stream{Device: tensor.Host}, host: arena}
 	if device == tensor.Host {

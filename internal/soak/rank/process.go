@@ -123,7 +123,7 @@ func subgroupRanks(size int) (ranks []int) {
 
 func (p *process) open(ctx context.Context) (err error) {
 	c := p.config
-	if p.onHost, p.onDevice, err = newMemories(c.Device); err != nil {
+	if p.onHost, p.onDevice, err = newMemories(c.Device, c.Size); err != nil {
 		return err
 	}
 	store, err := rendezvous.Dial(ctx, c.Store)

@@ -13,45 +13,45 @@ __device__ uint64_t announce(const TransferArgs& args) {
   return load_acquire(&args.board->routes[args.transfer.peer].name);
 }
 
-// One block. The host runs posts one after another.
+// One block. The host runs posts one after another. The last thread posts, while the first ones
+// look for the receive that this one must follow.
 extern "C" __global__ void transfer_post(const __grid_constant__ TransferArgs args) {
   TransferState& state = *args.state;
   const Transfer& posted = args.transfer;
   Seat& seat = state.seats[args.seat];
   Offers& offers = offers_in(state.window.memory, posted.peer);
+  const uint64_t ticket = state.tickets + 1, used = max(state.seats_used, args.seat + 1ul);
+  const uint32_t lanes = state.window.lanes;
+  const bool posting = threadIdx.x == kLaneThreads - 1;
+  const uint32_t unjoined = posting ? load_relaxed(&seat.lanes_left) : 0;
+  const bool broken = posting && all_fail(state);
   __shared__ unsigned long long latest;
-  __shared__ uint64_t name, reader;
-  __shared__ bool unjoined;
-  if (threadIdx.x == 0) {
-    latest = name = reader = 0;
-    const bool broken = all_fail(state);
-    if ((unjoined = load_relaxed(&seat.lanes_left))) fail_all(args, kMishapUnjoined, posted);
-    if (!unjoined) name = announce(args);
-    if (broken) name = 0;
-    if (name) reader = offers.reader;
-  }
+  if (threadIdx.x == 0) latest = 0;
   __syncthreads();
-  if (unjoined) return;
-  if (name > reader) clear_terms(offers.seats);
-  for (int at = threadIdx.x; !posted.sending && at < state.seats_used; at += blockDim.x) {
-    const Transfer& earlier = state.seats[at].transfer;
-    if (!earlier.sending && earlier.peer == posted.peer && earlier.tag == posted.tag)
-      atomicMax(&latest, state.seats[at].ticket * kMaxTransfers + at);
+  uint64_t name = 0, reader = 0;
+  if (posting && !unjoined) name = announce(args);
+  if (broken) name = 0;
+  if (name) reader = offers.reader;
+  for (int at = threadIdx.x; !posted.sending && at < used; at += blockDim.x) {
+    const Seat earlier = state.seats[at];
+    const Transfer& other = earlier.transfer;
+    if (!other.sending && other.peer == posted.peer && other.tag == posted.tag)
+      atomicMax(&latest, earlier.ticket * kMaxTransfers + at);
   }
-  __syncthreads();
-  if (threadIdx.x != 0) return;
+  if (__syncthreads_or(name > reader)) clear_terms(offers.seats);
+  if (!posting) return;
+  if (unjoined) return fail_all(args, kMishapUnjoined, posted);
 
   // The peer reads the offers only once a lane has connected, which follows this post.
   if (name > reader) offers.reader = name, offers.offered = 0;
   const bool offering = posted.sending && name && name >= reader;
-  const uint64_t ticket = state.tickets + 1, used = max(state.seats_used, args.seat + 1ul);
   store_relaxed(&state.seats_used, used);
   store_relaxed(&seat.ticket, ticket);
   seat.transfer = posted;
   seat.transfer.peer_name = name;
   seat.after_ticket = latest / kMaxTransfers;
   seat.after = latest % kMaxTransfers;
-  seat.lanes_left = state.window.lanes;
+  seat.lanes_left = lanes;
   seat.lost = 0;
   atomicAdd(&state.unfinished, 1);
   if (offering) {
@@ -105,10 +105,10 @@ __device__ void watch_seats(const TransferArgs& args, TransferState& state, unsi
     const bool thorough = ++polls % kPollsPerThoroughLook == 0;
     int awaited = -1;
     for (int at = threadIdx.x; at < seats_known; at += kWatchers) {
-      const uint64_t ticket = load_relaxed(&state.seats[at].ticket);
-      if (ticket > tickets_known || ticket <= state.shares[blockIdx.x][at].done) continue;
+      Mover mover(args, at);
+      if (mover.ticket > tickets_known || mover.ticket <= mover.seen.done) continue;
       awaited = at;
-      if (const Action action = Mover(args, at).next_action(thorough))
+      if (const Action action = mover.next_action(thorough))
         tasks[atomicAdd(&task_count, 1)] = {uint16_t(at), action}, stirred = true;
     }
     if (awaited < 0) return;

@@ -64,15 +64,20 @@ __device__ __forceinline__ bool all_fail(const TransferState& state) {
 
 enum Action : uint16_t { kWait, kConnect, kAdvance, kGiveUp };
 
-// One unfinished seat. The functions from connect() on are called by the whole block.
+// One seat, as one thread has just seen it. Waits keep emptying the L1 cache, so it reads what it
+// may need in two batches. The functions from connect() on are called by the whole block.
 struct Mover {
   const TransferArgs& args;
   TransferState& state;
   const int index, lane;
   Seat& seat;
   Share& share;
-  const Transfer& transfer;
-  RingEnd& end;
+  const Transfer transfer;
+  Share seen;
+  const uint64_t ticket;
+  // These are of the lane's RingEnd.
+  uint64_t reader = 0, steps_done = 0;
+  uint8_t* connected = nullptr;
 
   __device__ Mover(const TransferArgs& args, int index)
       : args(args),
@@ -82,12 +87,21 @@ struct Mover {
         seat(state.seats[index]),
         share(state.shares[lane][index]),
         transfer(seat.transfer),
-        end(end_in(own.memory, transfer.peer)) {}
+        seen(share),
+        ticket(load_relaxed(&seat.ticket)) {}
 
-  __device__ const RingEnd& their_end() const { return end_in(end.window, args.rank); }
-  __device__ const Offers& their_offers() const { return offers_in(end.window, args.rank); }
+  __device__ void read_end() {
+    reader = end().reader, steps_done = steps_counter(), connected = end().connected;
+  }
+
+  __device__ RingEnd& end() const { return end_in(own.memory, transfer.peer); }
+  __device__ uint64_t& steps_counter() const {
+    return transfer.sending ? end().filled : end().drained;
+  }
+  __device__ const RingEnd& their_end() const { return end_in(connected, args.rank); }
+  __device__ const Offers& their_offers() const { return offers_in(connected, args.rank); }
   __device__ const PeerRoute& route() const { return args.board->routes[transfer.peer]; }
-  __device__ bool matched() const { return share.matched == seat.ticket; }
+  __device__ bool matched() const { return seen.matched == ticket; }
 
   // Null until the host has mapped it.
   __device__ uint8_t* their_window() const {
@@ -97,7 +111,7 @@ struct Mover {
   }
 
   __device__ bool awaited_by_peer() const {
-    return load_acquire(&their_end().reader) == own.own_name;
+    return load_acquire(&end_in(end().window, args.rank).reader) == own.own_name;
   }
 
   // Pieces are dealt to the lanes in turn, and are small enough to give each of them some.
@@ -111,37 +125,37 @@ struct Mover {
     return (pieces + own.lanes - 1 - lane) / own.lanes;
   }
 
-  __device__ uint64_t& steps_done() const { return transfer.sending ? end.filled : end.drained; }
-
   // How far the ring lets the share go now. Shares use the ring in the order of their answers.
   __device__ uint64_t reach() const {
-    const uint64_t done = steps_done();
-    const uint64_t allowed = transfer.sending ? load_acquire(&their_end().drained) + kRingSlots
-                                              : load_acquire(&their_end().filled);
-    return done == share.next ? min(allowed, share.end) : share.next;
+    if (steps_done != seen.next || seen.next == seen.end) return seen.next;
+    return min(seen.end, transfer.sending ? load_acquire(&their_end().drained) + kRingSlots
+                                          : load_acquire(&their_end().filled));
   }
 
   __device__ bool complete() const {
-    return share.next == share.end && (!transfer.sending || share.first == share.end ||
-                                       load_acquire(&their_end().drained) >= share.end);
+    return seen.next == seen.end && (!transfer.sending || seen.first == seen.end ||
+                                     load_acquire(&their_end().drained) >= seen.end);
   }
 
   __device__ bool can_advance() const {
-    if (matched()) return share.next == share.end ? complete() : reach() > share.next;
-    if (transfer.sending) return load_acquire(&their_end().answers[index].ticket) == seat.ticket;
-    return state.shares[lane][seat.after].matched >= seat.after_ticket &&
-           load_relaxed(&their_offers().offered) != share.offers_seen;
+    if (matched()) return reach() > seen.next || complete();
+    if (transfer.sending) return load_acquire(&their_end().answers[index].ticket) == ticket;
+    return load_relaxed(&their_offers().offered) != seen.offers_seen &&
+           state.shares[lane][seat.after].matched >= seat.after_ticket;
   }
 
   // Only a `thorough` look reads the host's memory, which takes microseconds.
-  __device__ Action next_action(bool thorough) const {
+  __device__ Action next_action(bool thorough) {
     const uint64_t name = transfer.peer_name;
-    if (!name || end.reader > name || (thorough && all_fail(state))) return kGiveUp;
+    // Without a name there may be no window.
+    if (!name) return kGiveUp;
+    read_end();
+    if (reader > name || (thorough && all_fail(state))) return kGiveUp;
     // What the peer wrote before it left still counts, so ask first and read after.
     const bool ended = thorough && load_acquire(&route().name) != name;
-    if (end.reader == name && end.connected) {
+    if (reader == name && connected) {
       if (can_advance()) return kAdvance;
-    } else if (end.reader == name ? awaited_by_peer() : their_window() != nullptr) {
+    } else if (reader == name ? awaited_by_peer() : their_window() != nullptr) {
       return kConnect;
     }
     return ended ? kGiveUp : kWait;
@@ -150,29 +164,32 @@ struct Mover {
   // Empties this end for the peer's incarnation, and then looks whether the peer has done the same.
   __device__ void connect() const {
     __shared__ uint8_t* window;
-    if (threadIdx.x == 0) window = end.reader < transfer.peer_name ? their_window() : nullptr;
+    RingEnd& ours = end();
+    if (threadIdx.x == 0) window = ours.reader < transfer.peer_name ? their_window() : nullptr;
     __syncthreads();
-    if (window) clear_terms(end.answers);
+    if (window) clear_terms(ours.answers);
     if (threadIdx.x != 0) return;
     if (window) {
-      end.filled = end.drained = end.promised = end.connected = 0;
-      end.window = window;
-      store_release(&end.reader, transfer.peer_name);
+      ours.filled = ours.drained = ours.promised = 0;
+      ours.window = window, ours.connected = nullptr;
+      store_release(&ours.reader, transfer.peer_name);
     }
-    if (end.reader == transfer.peer_name && !end.connected) end.connected = awaited_by_peer();
+    if (ours.reader == transfer.peer_name && awaited_by_peer()) ours.connected = ours.window;
   }
 
-  // One thread. Sides that do not fit take no steps.
-  __device__ void settle_terms(const Terms& other, uint64_t first) const {
+  // One thread returns the share's end. Sides that do not fit take no steps.
+  __device__ uint64_t settle_terms(const Terms& other, uint64_t first) const {
     const bool fits = other.bytes == transfer.bytes && other.dtype == transfer.dtype &&
                       transfer.dtype != kRefusedDtype;
-    share.matched = seat.ticket;
+    const uint64_t last = first + (fits ? steps() : 0);
+    share.matched = ticket;
     share.first = share.next = first;
-    share.end = first + (fits ? steps() : 0);
+    share.end = last;
     share.offers_seen = 0;
     // The host has already returned the error of a call that it refused.
     if (!fits && lane == 0 && transfer.dtype != kRefusedDtype)
       report(args, kMishapDiffers, transfer, other);
+    return last;
   }
 
   __device__ void match() const {
@@ -184,85 +201,87 @@ struct Mover {
       return;
     }
     const Offers& offers = their_offers();
-    __shared__ unsigned long long oldest;
+    __shared__ unsigned long long oldest, announced;
     if (threadIdx.x == 0) {
       oldest = ~0ull;
-      share.offers_seen = load_acquire(&offers.offered);
+      share.offers_seen = announced = load_acquire(&offers.offered);
     }
     __syncthreads();
     // An offer that is announced and not yet taken cannot change under these reads.
     for (int at = threadIdx.x, used = load_relaxed(&offers.seats_used); at < used;
          at += kLaneThreads) {
+      const uint64_t taken = end().answers[at].ticket;
       const Terms offer = read_terms(offers.seats[at]);
-      const bool taken = offer.ticket == end.answers[at].ticket;
-      if (!taken && offer.ticket <= share.offers_seen && offer.key == transfer.tag)
+      if (offer.ticket != taken && offer.ticket <= announced && offer.key == transfer.tag)
         atomicMin(&oldest, offer.ticket * kMaxTransfers + at);
     }
     __syncthreads();
     if (threadIdx.x != 0 || oldest == ~0ull) return;
     const int at = oldest % kMaxTransfers;
+    const uint64_t first = end().promised;
     const Terms offer = read_terms(offers.seats[at]);
-    settle_terms(offer, end.promised);
-    end.promised = share.end;
-    write_terms(end.answers[at], {0, transfer.bytes, share.first, transfer.dtype});
-    store_release(&end.answers[at].ticket, offer.ticket);
+    end().promised = settle_terms(offer, first);
+    write_terms(end().answers[at], {0, transfer.bytes, first, transfer.dtype});
+    store_release(&end().answers[at].ticket, offer.ticket);
   }
 
-  __device__ void stream() const {
+  __device__ void stream() {
     __shared__ uint64_t until;
-    const uint64_t from = share.next;
     if (threadIdx.x == 0) until = reach();
     __syncthreads();
     const uint64_t last = until;
     const int receiver = transfer.sending ? transfer.peer : args.rank;
-    uint8_t* const ring = (transfer.sending ? own.memory : end.window) + own.rings_at +
+    uint8_t* const ring = (transfer.sending ? own.memory : connected) + own.rings_at +
                           (uint64_t(receiver) * own.lanes + lane) * kRingSlots * own.slot_bytes;
-    for (uint64_t step = from; step < last; ++step) {
-      const uint64_t at = ((step - share.first) * own.lanes + lane) * piece_bytes();
+    while (seen.next < last) {
+      const uint64_t step = seen.next++;
+      const uint64_t at = ((step - seen.first) * own.lanes + lane) * piece_bytes();
       uint8_t *slot = ring + step % kRingSlots * own.slot_bytes, *data = transfer.data + at;
       copy(transfer.sending ? slot : data, transfer.sending ? data : slot,
            bytes_within(transfer.bytes, at, piece_bytes()));
       __syncthreads();
       if (threadIdx.x != 0) continue;
-      store_release(&steps_done(), step + 1);
-      share.next = step + 1;
+      store_release(&steps_counter(), seen.next);
+      share.next = seen.next;
     }
   }
 
   // One thread. The seat may be posted to again as soon as every lane has left it.
   __device__ void leave() const {
-    const uint64_t ticket = seat.ticket, serial = transfer.serial;
     __threadfence();
     if (atomicSub(&seat.lanes_left, 1) == 1) {
       atomicSub(&state.unfinished, 1);
-      store_release(&args.board->seats[index], 2 * serial);
+      store_release(&args.board->seats[index], 2 * transfer.serial);
     }
     store_release(&share.done, ticket);
   }
 
   // One thread.
   __device__ void give_up() const {
-    share.matched = seat.ticket;
+    share.matched = ticket;
     share.offers_seen = 0;
     if (atomicExch(&seat.lost, 1) == 0 && transfer.dtype != kRefusedDtype)
       report(args, kMishapLost, transfer);
     leave();
   }
 
-  __device__ void advance() const {
+  __device__ void advance() {
+    read_end();
+    __syncthreads();
     // Another seat may just have connected the end to the peer's next incarnation.
-    const bool was_matched = matched(), replaced = end.reader != transfer.peer_name;
-    __syncthreads();
-    if (replaced) return;
-    if (!was_matched) match();
-    __syncthreads();
-    if (!matched()) return;
+    if (reader != transfer.peer_name) return;
+    if (!matched()) {
+      match();
+      __syncthreads();
+      seen = share;
+      if (!matched()) return;
+    }
     stream();
     __syncthreads();
     if (threadIdx.x == 0 && complete()) leave();
   }
 
-  __device__ void take(Action action) const {
+  __device__ void take(Action action) {
     if (action == kAdvance) return advance();
     if (action == kConnect) connect();
     if (action == kGiveUp && threadIdx.x == 0) give_up();

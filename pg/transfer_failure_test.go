@@ -23,6 +23,7 @@ func TestAKillFailsOnlyTheTransfersWithThatRank(t *testing.T) {
 			c.hear("posted")
 			c.Die()
 		}
+		c.exchange(3-c.process, 2)
 		if c.process == 2 {
 			c.hear("failed")
 			require.Equal(c.T, []bool{true, true, true}, c.g.ActiveRanks(), "no call of this rank has met the loss")

@@ -88,10 +88,9 @@ type RingEnd struct {
 	Reader uint64
 	// These count the steps that the lane has written for the peer, read from it, and promised to read.
 	Filled, Drained, Promised uint64
-	// Window is the reader's. Connected says that its end is for this rank's incarnation too.
-	Window    Ptr[byte]
-	Connected uint64
-	_         [80]byte
+	// Window is the reader's. So is Connected, once the reader's end is for this rank's incarnation too.
+	Window, Connected Ptr[byte]
+	_                 [80]byte
 }
 
 // TransferWindow describes the window of one incarnation of a rank, which only that rank writes.

@@ -73,3 +73,11 @@ $(INSTALLED): $(WHEEL) $(filter .venv/%,$(PYTHON))
 $(GOLANGCI_LINT):
 	$(call say,Building golangci-lint)
 	GOBIN='$(abspath $(@D))' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+
+# The guest needs x86-64 Debian, and the packages that the head of tools/softroce-vm lists.
+IN_GUEST := go test -count 1 -p 1 -exec '$(abspath tools/softroce-vm) -t 600'
+
+.PHONY: test-rdma
+test-rdma:
+	$(call say,Running the RDMA tests on real verbs in a Soft-RoCE guest (1 minute))
+	$(IN_GUEST) ./internal/transport/rdma

@@ -25,6 +25,7 @@ type Connect func(t *testing.T) (a, b transport.Path)
 func Run(t *testing.T, connect Connect) {
 	for name, test := range map[string]func(t *testing.T, a, b transport.Path){
 		"random puts land before their signals, both ways at once": Exchange,
+		"signals that nobody waits for land once each, in order":   Stream,
 		"a watched path wakes a sleeper":                           wakesASleeper,
 		"a vast mirror is written only where it is put to":         vastMirror,
 		"a withdrawn mirror is left alone":                         withdrawnMirror,

@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/mooncake-go/mooncake/internal/transport"
 )
 
 // Path is a transport.Path.
@@ -198,6 +200,20 @@ func (p *Path) Hear(hear func(note []byte)) {
 	p.in.hear = hear
 }
 
+// Break ends the path as a bad frame does, for a peer that has sent a bad note.
+func (p *Path) Break(reason error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.check(reason)
+}
+
+// Err is nil until the path is broken or closed.
+func (p *Path) Err() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.failure
+}
+
 func (p *Path) send(h head, data []byte) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -238,11 +254,7 @@ func (p *Path) Unwatch() {
 }
 
 // Flush is for transport.Path.
-func (p *Path) Flush(limit time.Duration) {
-	for began := time.Now(); !p.flushed() && time.Since(began) < limit; {
-		time.Sleep(max(100*time.Microsecond, time.Since(began)/8))
-	}
-}
+func (p *Path) Flush(limit time.Duration) { transport.Await(limit, p.flushed) }
 
 func (p *Path) flushed() bool {
 	p.mu.Lock()

@@ -1,0 +1,106 @@
+package rdma
+
+import (
+	"fmt"
+	"slices"
+	"sync/atomic"
+
+	"github.com/mooncake-go/mooncake/internal/memfd"
+	"github.com/mooncake-go/mooncake/internal/verbs"
+)
+
+// mostWaiting is far more signals than one lane can be ahead of another.
+const mostWaiting = 16 * receives
+
+type mirror struct {
+	memory    []byte
+	signalled func()
+	regions   map[extentOnLane]*verbs.Region
+}
+
+type extentOnLane struct {
+	offset uint64
+	lane   uint8
+}
+
+func (m mirror) deregister() {
+	for _, region := range m.regions {
+		region.Close()
+	}
+}
+
+// inbox lands the peer's signals in order, each after the puts before it. It trusts no number in them.
+type inbox struct {
+	mirrors map[uint64]mirror
+	// waiting is the signals that have come on each lane, but not yet on all of theirs.
+	waiting [tcpLane + 1][]note
+	landed  uint64
+}
+
+func (in *inbox) arrive(lane int, n note) error {
+	m, exposed := in.mirrors[n.mirror]
+	switch size := uint64(len(m.memory)); {
+	case n.kind != signal || !n.lanes.has(lane) || n.count <= in.landed || len(in.waiting[lane]) == mostWaiting:
+		return fmt.Errorf("the peer sent note %d of kind %d out of turn", n.count, n.kind)
+	case exposed && (n.offset%8 != 0 || n.offset/8 >= size/8):
+		return fmt.Errorf("the peer signalled at %d of a mirror of %d", n.offset, size)
+	case !exposed:
+		// The number might yet be given to a smaller mirror.
+		n.mirror = 0
+	}
+	in.waiting[lane] = append(in.waiting[lane], n)
+	for in.landNext() {
+	}
+	return nil
+}
+
+func (in *inbox) landNext() bool {
+	var came laneSet
+	var next note
+	for lane, waiting := range in.waiting {
+		if len(waiting) > 0 && waiting[0].count == in.landed+1 {
+			came, next = came|only(lane), waiting[0]
+		}
+	}
+	if came == 0 || came != next.lanes {
+		return false
+	}
+	for lane, waiting := range in.waiting {
+		if came.has(lane) {
+			in.waiting[lane] = slices.Delete(waiting, 0, 1)
+		}
+	}
+	in.landed++
+	if m, exposed := in.mirrors[next.mirror]; exposed {
+		memfd.At[atomic.Uint64](m.memory, int(next.offset)).Store(next.value)
+		m.signalled()
+	}
+	return true
+}
+
+// register answers a want.
+func (p *Path) register(n note) error {
+	m, exposed := p.in.mirrors[n.mirror]
+	if !exposed {
+		p.tell(note{kind: gone, mirror: n.mirror})
+		return nil
+	}
+	if n.offset%extentBytes != 0 || n.offset >= uint64(len(m.memory)) || int(n.lane) >= len(p.lanes) {
+		return fmt.Errorf("the peer wants the extent at %d of a mirror of %d on lane %d", n.offset, len(m.memory), n.lane)
+	}
+	extent, where := m.memory[n.offset:], extentOnLane{n.offset, n.lane}
+	address := verbs.AddressOf(extent)
+	// Keys and addresses are both used again. A late write to a withdrawn mirror must not fit a new one.
+	knownAs := address + n.mirror<<48
+	if m.regions[where] == nil {
+		region, err := p.lanes[n.lane].domain.Register(address, min(len(extent), extentBytes), knownAs, verbs.Remote)
+		if err != nil {
+			p.refused(err)
+			return nil
+		}
+		m.regions[where] = region
+	}
+	n.kind, n.value, n.key = grant, knownAs, m.regions[where].RemoteKey
+	p.tell(n)
+	return nil
+}

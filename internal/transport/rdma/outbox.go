@@ -1,0 +1,140 @@
+package rdma
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+
+	"github.com/mooncake-go/mooncake/internal/verbs"
+)
+
+// mostInFlight bounds the operations that are issued and not yet known to be on the peer's host.
+const mostInFlight = 128
+
+// operation is a signal, or a part of a put that lies in one extent at each end.
+type operation struct {
+	mirror, offset, value uint64
+	// data is nil for a signal. If it is a copy, it is never registered.
+	data   []byte
+	copied bool
+	// lanes carry it, once it is issued.
+	lanes laneSet
+}
+
+// outbox keeps each operation until it is on the peer's host, as it may have to be issued again.
+type outbox struct {
+	// Operations are numbered from 0, and queue begins with number first. Those before retired are on
+	// the peer's host, those before issued are on their way, and those before due may follow.
+	queue                       []operation
+	first, retired, issued, due uint64
+	retiredSignals              uint64
+
+	flight
+}
+
+// flight is the part of an outbox that lasts for one epoch.
+type flight struct {
+	// finished is, for each lane, the number before which it has delivered all its operations.
+	finished      [tcpLane + 1]uint64
+	issuedSignals uint64
+	// unsignalled is the lanes that have carried a put since the last signal.
+	unsignalled laneSet
+	// targets is by mirror and offset.
+	targets map[uint64]map[uint64]*target
+}
+
+// target is an extent of one of the peer's mirrors.
+type target struct {
+	wanted, granted bool
+	address         uint64
+	key             uint32
+	// The latest put to it was on lane, and is the last before number until.
+	lane  int
+	until uint64
+}
+
+func (o *outbox) at(number uint64) *operation { return &o.queue[number-o.first] }
+
+func (o *outbox) put(mirror, offset uint64, data []byte, mostBytes uint64) {
+	for len(data) > 0 {
+		length := min(uint64(len(data)), mostBytes, extentBytes-offset%extentBytes, extentBytes-verbs.AddressOf(data)%extentBytes)
+		o.queue = append(o.queue, operation{mirror: mirror, offset: offset, data: data[:length]})
+		offset, data = offset+length, data[length:]
+	}
+}
+
+func (o *outbox) signal(mirror, offset, value uint64) {
+	o.queue = append(o.queue, operation{mirror: mirror, offset: offset, value: value})
+	o.due = o.first + uint64(len(o.queue))
+}
+
+func (o *outbox) targetOf(op *operation) *target {
+	offset := op.offset - op.offset%extentBytes
+	if o.targets[op.mirror] == nil {
+		o.targets[op.mirror] = map[uint64]*target{}
+	}
+	if o.targets[op.mirror][offset] == nil {
+		o.targets[op.mirror][offset] = &target{}
+	}
+	return o.targets[op.mirror][offset]
+}
+
+func (o *outbox) granted(n note) {
+	if t := o.targets[n.mirror][n.offset]; t != nil && t.wanted {
+		t.granted, t.address, t.key = true, n.value, n.key
+	}
+}
+
+// retire drops the oldest operations that all of their lanes have delivered.
+func (o *outbox) retire() {
+	for o.retired < o.issued && o.delivered(o.retired) {
+		o.retireOldest()
+	}
+	if spent := int(o.retired - o.first); spent > len(o.queue)/2 {
+		o.queue, o.first = slices.Delete(o.queue, 0, spent), o.retired
+	}
+}
+
+func (o *outbox) delivered(number uint64) bool {
+	for lane, finished := range o.finished {
+		if o.at(number).lanes.has(lane) && finished <= number {
+			return false
+		}
+	}
+	return true
+}
+
+func (o *outbox) retireOldest() {
+	if o.at(o.retired).data == nil {
+		o.retiredSignals++
+	}
+	o.retired++
+}
+
+// rewind forgets what is in flight.
+func (o *outbox) rewind() {
+	o.issued, o.flight = o.retired, flight{targets: map[uint64]map[uint64]*target{}}
+}
+
+// resume goes on after the signals that the peer has landed. What came before those must not be issued
+// again, as both ends may be using its memory for something else.
+func (o *outbox) resume(landed uint64) error {
+	for o.retiredSignals < landed && o.retired < o.due {
+		o.retireOldest()
+	}
+	if o.issued, o.issuedSignals = o.retired, landed; o.retiredSignals != landed {
+		return fmt.Errorf("the peer has landed %d signals, and not %d", landed, o.retiredSignals)
+	}
+	return nil
+}
+
+// detach copies the data that lies in memory, and reports whether a NIC may be reading any of it.
+func (o *outbox) detach(memory []byte) (inUse bool) {
+	for number := o.retired; number < o.first+uint64(len(o.queue)); number++ {
+		if op := o.at(number); op.data != nil && verbs.AddressOf(op.data)-verbs.AddressOf(memory) < uint64(len(memory)) {
+			inUse = inUse || number < o.issued && op.lanes != only(tcpLane) && len(op.data) > stagedBytes
+			op.data, op.copied = bytes.Clone(op.data), true
+		}
+	}
+	return inUse
+}

@@ -1,0 +1,45 @@
+package verbs
+
+import (
+	"net"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestTheLibraryListsDevicesOrSaysWhyNot(t *testing.T) {
+	names, err := DeviceNames()
+	if len(names) == 0 {
+		require.ErrorIs(t, err, ErrNoDevice)
+		require.NotContains(t, err.Error(), "undefined symbol")
+	}
+	_, err = Open("absent")
+	require.Error(t, err)
+}
+
+func TestTheBestGIDIsChosenUnlessOneIsNamed(t *testing.T) {
+	const roceV1 = 1
+	host := []net.IP{net.ParseIP("fe80::1"), net.ParseIP("2001:db8::1"), net.ParseIP("192.0.2.1")}
+	var table []cGIDEntry
+	_, err := chooseGID(table, host)
+	require.ErrorContains(t, err, "no GID")
+	for index, better := range []struct {
+		address string
+		kind    uint32
+	}{{"192.0.2.1", roceV1}, {"fe80::1", gidRoCEv2}, {"192.0.2.9", gidRoCEv2}, {"2001:db8::1", gidRoCEv2}, {"192.0.2.1", gidRoCEv2}} {
+		entry := cGIDEntry{gid: [16]byte(net.ParseIP(better.address)), index: uint32(2 * index), kind: better.kind}
+		equal := entry
+		equal.index++
+		table = append(table, entry, equal)
+		chosen, err := chooseGID(table, host)
+		require.NoError(t, err)
+		require.Equal(t, entry, chosen)
+	}
+	t.Setenv(gidIndexVariable, "3")
+	chosen, err := chooseGID(table, host)
+	require.NoError(t, err)
+	require.Equal(t, table[3], chosen)
+	t.Setenv(gidIndexVariable, "10")
+	_, err = chooseGID(table, host)
+	require.ErrorContains(t, err, `MC_GID_INDEX is "10"`)
+}

@@ -52,6 +52,8 @@ func (p *process) takeStep(ctx context.Context) error {
 	if !p.measuring.Swap(false) {
 		return nil
 	}
+	// Pages of its own that the rank touches late must not look like growth.
+	clear(p.onHost.host.Bytes())
 	footprint, err := measure()
 	p.report(Report{Footprint: footprint})
 	return err

@@ -81,3 +81,4 @@ IN_GUEST := go test -count 1 -p 1 -exec '$(abspath tools/softroce-vm) -t 600'
 test-rdma:
 	$(call say,Running the RDMA tests on real verbs in a Soft-RoCE guest (1 minute))
 	$(IN_GUEST) ./internal/transport/rdma
+	$(IN_GUEST) ./pg ./ep -run 'OverANetwork/rdma|RDMALink'

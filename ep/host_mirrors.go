@@ -1,6 +1,7 @@
 package ep
 
 import (
+	"context"
 	"slices"
 
 	"github.com/mooncake-go/mooncake/internal/layout"
@@ -63,4 +64,13 @@ func (h *hostPlane) putResults(c *call, owner int) {
 		_, count := unpack(ranges[i])
 		h.window.Put(owner, h.head(rank).rowsAt+int(h.table(rank)[i])*rowBytes, count*rowBytes)
 	}
+}
+
+// awaitMirrors waits until the peers on other hosts have begun the era, and so have all puts of the last.
+func (h *hostPlane) awaitMirrors(ctx context.Context) error {
+	view := h.era.views[roster.Host]
+	mirrored := slices.DeleteFunc(slices.Clone(view.Others), func(peer int) bool { return !h.window.Mirrored(peer) })
+	h.limit = 0
+	_, err := h.await(ctx, wait{stall: stall{plane: roster.Host, view: view, missing: mirrored}, offset: begunAt, value: h.era.base})
+	return err
 }

@@ -53,6 +53,9 @@ func (b *Buffer) UpdateMembers(ctx context.Context, device int) error {
 		u := update{Buffer: b, calls: max(calls, b.host.sent), began: time.Now()}
 		if err = u.agree(ctx); err == nil {
 			b.host.begin(u.next)
+			err = b.host.awaitMirrors(ctx)
+		}
+		if err == nil {
 			err = b.gpu.begin(ctx, device)
 		}
 		if err == nil {

@@ -5,13 +5,18 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"os"
+	"os/exec"
 	"slices"
+	"strconv"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/mooncake-go/mooncake/internal/ranktest"
+	"github.com/mooncake-go/mooncake/internal/verbs"
 	"github.com/mooncake-go/mooncake/pg"
 	"github.com/mooncake-go/mooncake/tensor"
 )
@@ -170,4 +175,54 @@ func TestNetworkSettingsAreReadAsTypedOrNamed(t *testing.T) {
 	t.Setenv("MOONCAKE_HOST_IP", "192.0.2.77")
 	_, err := pg.Init(t.Context(), pg.Config{Size: 1})
 	require.ErrorContains(t, err, "must be an address of this host")
+}
+
+func TestOverANetwork(t *testing.T) {
+	ranktest.OverEachNetwork(t, map[string]func(*testing.T){
+		"random calls":        func(t *testing.T) { ranktest.Processes(t, 3, randomCalls(tensor.Host, 40, 1<<20, true)) },
+		"mismatches":          TestMismatchedCallsFailOnEveryRankAndShowBothSides,
+		"a late rank":         TestALateRankIsNamedOnEveryRankAndTheGroupGoesOn,
+		"a kill":              TestAKillInTheMiddleOfAnExchangeZeroesTheLostRanksWholeSlot,
+		"leaving and joining": TestARankLeavesAndReturnsAgainAndAgain,
+		"tags":                TestTagsAreReceivedOutOfOrderAndEachTagInOrder,
+		"a kill in transfers": TestAKillInTheMiddleOfTransfersGivesNoWrongData,
+		"a receiver's exit":   TestAReceiverThatFinishesAndIsKilledFailsNoSend,
+	})
+}
+
+func TestOverANetworkWhoseRDMALinkGoesDown(t *testing.T) {
+	ranktest.NeedRDMA(t)
+	ranktest.Processes(t, 2, func(r *ranktest.Rank) {
+		r.T.Setenv("MOONCAKE_TRANSPORT", "rdma")
+		r.T.Setenv("MOONCAKE_RDMA_DEVICES", fmt.Sprint("rxe", r.World.Rank()))
+		g, m := initAnother(r, 2, pg.Membership{}), r.Memory(tensor.Host, 4<<20)
+		carried := func() int {
+			text, err := os.ReadFile("/sys/class/net/veth0/statistics/tx_bytes")
+			require.NoError(r.T, err)
+			bytes, err := strconv.Atoi(strings.TrimSpace(string(text)))
+			require.NoError(r.T, err)
+			return bytes
+		}
+		before := carried()
+		for call := range 30 {
+			if call == 15 && g.Rank() == 0 {
+				require.Greater(r.T, carried()-before, 4<<20, "the data did not go by RDMA")
+				require.NoError(r.T, exec.Command("ip", "link", "set", "veth0", "down").Run())
+				defer func() { require.NoError(r.T, exec.Command("ip", "link", "set", "veth0", "up").Run()) }()
+			}
+			m.Reset()
+			inputs := each(2, func(from int) []byte { return randomData(uint64(2*call+from), tensor.Int32, 1<<18) })
+			data := m.Place(tensor.OfBytes(inputs[g.Rank()], tensor.Int32))
+			require.NoError(r.T, pg.AllReduce(r.Ctx, g, data, pg.Sum))
+			requireBytes(r.T, reduced(tensor.Int32, "sum", inputs), m.Read(data), call)
+		}
+	})
+}
+
+func TestRDMAThatWasAskedForAndIsMissingIsAnError(t *testing.T) {
+	t.Setenv("MOONCAKE_TRANSPORT", "rdma")
+	t.Setenv("MOONCAKE_RDMA_DEVICES", "absent0, absent1")
+	_, err := pg.Init(t.Context(), pg.Config{Size: 1})
+	require.ErrorContains(t, err, "RDMA was asked for")
+	require.ErrorIs(t, err, verbs.ErrNoDevice)
 }

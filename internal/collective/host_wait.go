@@ -45,10 +45,17 @@ func (h *Host) gather(ctx context.Context, p *hostPlan) (*roster.Decision, error
 		}
 	}
 	h.wire.Signal(p.view.Others, baseAt, p.view.Base)
-	decision, err := h.await(ctx, wait{windows: windows, missing: p.view.Others, offset: baseAt, value: p.view.Base, stall: p.stall()})
+	w := wait{windows: windows, missing: p.view.Others, offset: baseAt, value: p.view.Base, stall: p.stall()}
+	decision, err := h.await(ctx, w)
+	h.mirrored = slices.DeleteFunc(slices.Clone(h.view.Others), func(peer int) bool { return !h.wire.Mirrored(peer) })
+	if decision == nil && err == nil && len(h.mirrored) > 0 {
+		// Once a peer has seen that signal, no put of an earlier attempt can land on one of this.
+		w.missing, w.value = h.mirrored, w.value+1
+		h.wire.Signal(w.missing, baseAt, w.value)
+		decision, err = h.await(ctx, w)
+	}
 	if decision == nil && err == nil {
 		h.windows, h.terms = windows, make([][]byte, len(p.view.Members))
-		h.mirrored = slices.DeleteFunc(slices.Clone(h.view.Others), func(peer int) bool { return !h.wire.Mirrored(peer) })
 	}
 	return decision, err
 }

@@ -1,8 +1,8 @@
 package node
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -67,7 +67,7 @@ func (n *Node) linkFounders(ctx context.Context, t *Team) error {
 			if rank == n.rank || n.linkTo(rank) != nil {
 				return true, nil
 			}
-			return false, n.lostFounder(config.Ranks)
+			return false, cmp.Or(n.refused, n.lostFounder(config.Ranks))
 		})
 		if err != nil {
 			return t.blame(ctx, slot, err)
@@ -94,7 +94,7 @@ func (n *Node) reach(ctx context.Context, config *TeamConfig, rank int) error {
 		if err != nil || rank > n.rank {
 			return err
 		}
-		if err = n.dial(peer, false); err == nil || errors.Is(err, errWrongKey) {
+		if err = n.dial(peer, false); err == nil || isRefusal(err) {
 			return err
 		}
 		n.log.Debug("dial failed", zap.Int("peer", rank), zap.Error(err))

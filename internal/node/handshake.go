@@ -19,13 +19,25 @@ import (
 	"github.com/mooncake-go/mooncake/internal/memfd"
 )
 
-const dialTimeout = 3 * time.Second
+const (
+	dialTimeout = 3 * time.Second
+	// linkTimeout also has room for the trial of each NIC.
+	linkTimeout = time.Minute
+)
 
 var (
 	errWrongKey = errors.New("its key differs from ours: MOONCAKE_SECRET must be the same on every rank")
 	// errHandedOver ends the handshake of a connection that has become another link's path.
 	errHandedOver = errors.New("handed over")
 )
+
+// refusal is the error of a dial that is not worth repeating.
+type refusal struct{ error }
+
+func isRefusal(err error) bool {
+	_, refused := errors.AsType[refusal](err)
+	return refused
+}
 
 // greeting is a message of the handshake. Each side proves that it read the listener's card by
 // signing the other's nonce. Only then do peers on one host swap their arenas, and others connect again for data:
@@ -125,7 +137,7 @@ func (h *handshake) introduce(s socket, claim greeting) (err error) {
 		return err
 	}
 	if h.beat = reply.Beat; !hmac.Equal(reply.Proof, h.card.sign(claim.Nonce, h.member, h.self)) {
-		return fmt.Errorf("mooncake: cannot link to rank %d: %w", h.card.Rank, errWrongKey)
+		return refusal{fmt.Errorf("mooncake: cannot link to rank %d: %w", h.card.Rank, errWrongKey)}
 	}
 	return nil
 }
@@ -200,14 +212,15 @@ func (h *handshake) reserve(peer membership.Member, wanted func() bool) error {
 
 // shakeHands runs one side of the handshake, and keeps the link.
 func (n *Node) shakeHands(conn stream, side func(*handshake) error) error {
-	ctx, cancel := context.WithTimeout(n.running, handshakeTimeout)
+	ctx, cancel := context.WithTimeout(n.running, linkTimeout)
 	defer cancel()
+	_ = conn.SetReadDeadline(time.Now().Add(handshakeTimeout))
 	n.mu.Lock()
 	h := &handshake{link: &link{socket: newSocket(conn), clockOffset: math.MaxInt64, hellos: map[string][]hello{}}, node: n, ctx: ctx, self: n.self}
 	n.mu.Unlock()
 	inTime := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	err := side(h)
-	if !inTime() && err == nil {
+	if _ = conn.SetReadDeadline(time.Time{}); !inTime() && err == nil {
 		err = ctx.Err()
 	}
 	if err == nil && h.isLocal() {
@@ -227,6 +240,10 @@ func (n *Node) shakeHands(conn stream, side func(*handshake) error) error {
 		}
 		if !errors.Is(err, errHandedOver) {
 			_ = conn.Close()
+		}
+		if isRefusal(err) && n.expected[h.member.Rank] {
+			n.refused = err
+			n.announce()
 		}
 		n.free(h.link)
 		return err

@@ -2,7 +2,6 @@ package node
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -156,7 +155,7 @@ func (n *Node) dialAside(e *entrance, peer card) {
 		err := n.dial(peer, true)
 		n.mu.Lock()
 		defer n.mu.Unlock()
-		if e.dialling[peer] = false; errors.Is(err, errWrongKey) {
+		if e.dialling[peer] = false; isRefusal(err) {
 			e.refusal = err
 			n.announce()
 		} else if err != nil {

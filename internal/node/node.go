@@ -18,6 +18,7 @@ import (
 	"github.com/mooncake-go/mooncake/internal/membership"
 	"github.com/mooncake-go/mooncake/internal/memfd"
 	"github.com/mooncake-go/mooncake/internal/task"
+	"github.com/mooncake-go/mooncake/internal/transport/rdma"
 )
 
 // MaxRanks is the most ranks that a team can have.
@@ -30,6 +31,8 @@ type Node struct {
 	card     card
 	settings Settings
 	doors
+	nics      func() (*rdma.NICs, error)
+	closeNICs func()
 	// head is the start of the arena: the pulse, and then the fences.
 	head    memfd.Segment
 	endLife func()
@@ -73,6 +76,8 @@ type job struct {
 	shaking map[uint64]chan *net.TCPConn
 	// expected holds the founders that may dial this one.
 	expected map[int]bool
+	// refused is why one of them cannot be linked.
+	refused error
 	// cards holds the last card that was seen for each rank, and origin the team whose store has more.
 	cards  map[int]card
 	origin *TeamConfig
@@ -99,7 +104,13 @@ func New(rank int, settings Settings, log *zap.Logger) (*Node, error) {
 	if settings.Transport != Any {
 		n.card.Host = ""
 	}
+	if n.nics, n.closeNICs = sync.OnceValues(n.openNICs), func() {}; settings.Transport == RDMA {
+		if _, err := n.nics(); err != nil {
+			return nil, fmt.Errorf("mooncake: RDMA was asked for: %w", err)
+		}
+	}
 	if err := n.open(); err != nil {
+		n.closeNICs()
 		return nil, fmt.Errorf("mooncake: starting a node: %w", err)
 	}
 	n.incarnate()
@@ -171,6 +182,7 @@ func (n *Node) Release() {
 	n.dropLinks()
 	n.mu.Unlock()
 	n.workers.Wait()
+	n.closeNICs()
 	n.head.Unmap()
 	_ = n.arena.File.Close()
 }

@@ -4,6 +4,7 @@ import (
 	"crypto/hmac"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"syscall"
@@ -12,6 +13,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/mooncake-go/mooncake/internal/transport"
+	"github.com/mooncake-go/mooncake/internal/transport/rdma"
 	"github.com/mooncake-go/mooncake/internal/transport/tcp"
 )
 
@@ -49,8 +51,36 @@ func (h *handshake) openPath(data *net.TCPConn) error {
 	if err != nil {
 		return err
 	}
-	h.path, h.way, h.lastRead = path, "tcp", now()
+	h.path, h.way = path, "TCP"
+	nics, err := n.nics()
+	if err == nil {
+		var upgraded *rdma.Path
+		if upgraded, err = nics.Upgrade(h.ctx, path); err == nil {
+			h.path, h.way = upgraded, "RDMA"
+		} else if n.settings.Transport == Any {
+			n.log.Warn("using TCP, since RDMA does not reach a peer", zap.Int("peer", h.member.Rank), zap.Error(err))
+		}
+	} else {
+		rdma.Decline(path)
+	}
+	if h.lastRead = now(); err != nil && n.settings.Transport == RDMA {
+		return refusal{fmt.Errorf("mooncake: RDMA was asked for, but does not reach rank %d: %w", h.member.Rank, err)}
+	}
 	return nil
+}
+
+// openNICs runs once, for the first peer on another host or as soon as RDMA is asked for.
+func (n *Node) openNICs() (*rdma.NICs, error) {
+	if n.settings.Transport == TCP {
+		return nil, errors.New("TCP was asked for")
+	}
+	nics, err := rdma.Open(n.settings.Devices)
+	if err != nil {
+		n.log.Debug("no RDMA", zap.Error(err))
+		return nil, err
+	}
+	n.closeNICs = nics.Close
+	return nics, nil
 }
 
 // drain lands what a peer sent before it left, so that it is visible by the time its absence is.

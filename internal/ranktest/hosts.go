@@ -93,3 +93,29 @@ func (n Network) eachWay(r *Rank, change string, host int, others []int) {
 		command(r.T, "ip -n %s neighbour "+change, hostName(other), n.address(host))
 	}
 }
+
+const transportVariable = "MOONCAKE_TRANSPORT"
+
+// OverEachNetwork runs tests of host memory again with every pair of ranks on TCP, and then on RDMA.
+func OverEachNetwork(t *testing.T, tests map[string]func(*testing.T)) {
+	for _, transport := range []string{"tcp", "rdma"} {
+		t.Run(transport, func(t *testing.T) {
+			if transport == "rdma" {
+				NeedRDMA(t)
+			}
+			t.Setenv(transportVariable, transport)
+			t.Setenv("MOONCAKE_HOST_IP", "127.0.0.1")
+			for name, test := range tests {
+				t.Run(name, test)
+			}
+		})
+	}
+}
+
+// NeedRDMA skips a test outside the guest of tools/softroce-vm.
+func NeedRDMA(t *testing.T) {
+	t.Helper()
+	if os.Getenv("SOFTROCE_GUEST") == "" {
+		t.Skip("make test-rdma runs this in a guest that has RDMA devices")
+	}
+}

@@ -144,3 +144,7 @@ func (w *wire) Finish(plane roster.Plane) error {
 }
 
 func (w *wire) GiveUp(reason error) error { return reason }
+
+// All simulated ranks share memory.
+func (w *wire) Mirrored(int) bool { return false }
+func (w *wire) Put(_, _, _ int)   {}

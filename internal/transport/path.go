@@ -6,8 +6,10 @@ package transport
 
 import "time"
 
-// Path carries puts and signals to one peer, and that peer's to this rank, in order. It is safe for
-// concurrent use. No method but Flush waits for the peer.
+// Path carries puts and signals to one peer, and that peer's to this rank. A signal lands after all
+// that came before it, but puts may overtake. So a range is put again only once the peer has seen a
+// signal that followed the last put to it. A Path is safe for concurrent use.
+// No method but Flush waits for the peer.
 type Path interface {
 	// Expose lets the peer write to memory, and returns the number by which it can. The memory may be
 	// vast and sparse. signalled runs after each signal, on any goroutine, and must not block or use the path.

@@ -179,6 +179,13 @@ def grow_subgroups(me):
         admit([2, 3])
         admit([1], growing)
     assert (roll_call(me, growing), dist.get_world_size(growing)) == ((column, []), 2)
+    # PyTorch's table of the founder's group lacks the new rank.
+    own = torch.tensor([me.rank], device=me.device)
+    dist.broadcast(own, group=growing, group_src=1)
+    assert own.item() == column[1]
+    own += joins
+    dist.recv(own, group=growing, group_src=0) if joins else dist.send(own, group=growing, group_dst=1)
+    assert own.item() == column[1]
     assert (roll_call(me, beside), mask_of(beside)) == ((row, []), [1, 1])
     assert roll_call(me) == ([0, 1, 2, 3], [])
 

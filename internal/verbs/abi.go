@@ -149,8 +149,8 @@ type Piece struct {
 }
 
 type cReceive struct {
-	id     uint64  `c:"wr_id"`
-	next   uintptr `c:"next"`
+	id     uint64 `c:"wr_id"`
+	_      uintptr
 	pieces uintptr `c:"sg_list"`
 	count  int32   `c:"num_sge"`
 }

@@ -25,6 +25,7 @@ type CompletionQueue struct {
 	channel *cChannel
 	handle  *opaque
 	events  *os.File
+	frame   frame
 	batch   [64]Completion
 }
 
@@ -78,12 +79,12 @@ func (q *CompletionQueue) Arm(urgentOnly bool) {
 	if urgentOnly {
 		solicitedOnly = 1
 	}
-	_, _, _ = purego.SyscallN(q.context.notifyCQ, addressOf(q.handle), solicitedOnly)
+	q.frame.call(q.context.notifyCQ, addressOf(q.handle), solicitedOnly, 0)
 }
 
 // Poll takes the oldest completions. They are valid until the next call.
 func (q *CompletionQueue) Poll() ([]Completion, error) {
-	result, _, _ := purego.SyscallN(q.context.pollCQ, addressOf(q.handle), uintptr(len(q.batch)), addressOf(&q.batch))
+	result := q.frame.call(q.context.pollCQ, addressOf(q.handle), uintptr(len(q.batch)), addressOf(&q.batch))
 	if int32(result) < 0 {
 		return nil, errors.New("ibv_poll_cq failed")
 	}

@@ -65,6 +65,15 @@ func (f *function) errorOf(result uintptr) error {
 	return nil
 }
 
+// frame holds the arguments of calls on the data path, which purego would otherwise allocate.
+type frame [3]uintptr
+
+func (f *frame) call(address, first, second, third uintptr) uintptr {
+	*f = frame{first, second, third}
+	result, _, _ := purego.SyscallN(address, f[:]...)
+	return result
+}
+
 // create calls a function that returns a *T, or else null with errno set.
 //
 //go:uintptrescapes

@@ -48,6 +48,9 @@ func TestWhenLinksGoDownAnotherNICAndThenTCPTakeOver(t *testing.T) {
 	}}, b)
 
 	shell(t, "ip link set veth0 up; ip link set veth2 up")
+	a.mu.Lock()
+	a.pause = shortestPause
+	a.mu.Unlock()
 	c := newCopier(a, b, blank(t, 2*extentBytes), blank(t, 2*extentBytes))
 	transport.Await(patience, func() bool { return c.copy(t)[1] > 0 && len(a.NICs()) == 2 })
 	carried := c.warm(t)

@@ -83,8 +83,7 @@ func (p *Path) issueSignal(op *operation) {
 	}
 	o.unsignalled, o.issuedSignals = 0, o.issuedSignals+1
 	n := note{kind: signal, lanes: op.lanes, count: o.issuedSignals, mirror: op.mirror, offset: op.offset, value: op.value}
-	var buffer [noteBytes]byte
-	body := n.appendTo(buffer[:0])
+	body := n.appendTo(p.encoded[:0])
 	for index, l := range p.lanes {
 		if op.lanes.has(index) {
 			l.signals++

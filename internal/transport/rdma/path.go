@@ -39,6 +39,7 @@ type Path struct {
 	in        inbox
 	out       outbox
 	epoch     epoch
+	encoded   [noteBytes]byte
 	// pause is not 0 while fewer than mostUp lanes are up.
 	pause           time.Duration
 	mostUp          int

@@ -153,6 +153,20 @@ func TestAFlushNeedsNoCallAtThePeer(t *testing.T) {
 	require.EqualValues(t, 4*receives, memfd.At[atomic.Uint64](mirror, 0).Load())
 }
 
+func TestAPutAndASignalAllocateNothing(t *testing.T) {
+	a, b := crossed(t)
+	c := newCopier(a, b, blank(t, 4096), blank(t, 4096))
+	c.warm(t)
+	require.Zero(t, testing.AllocsPerRun(100, func() {
+		c.send()
+		for began := time.Now(); memfd.At[atomic.Uint64](c.mirror, 0).Load() != c.round && time.Since(began) < patience; {
+			a.Poll()
+			b.Poll()
+		}
+	}))
+	c.check(t)
+}
+
 func TestAWatchedPathThatIsIdleUsesNoCPU(t *testing.T) {
 	a, b := crossed(t)
 	newCopier(a, b, blank(t, 4096), blank(t, 4096)).warm(t)

@@ -36,10 +36,7 @@ func (m *mailbox) take() (notes []note, failure error) {
 	return notes, m.failure
 }
 
-func (p *Path) tell(n note) {
-	var buffer [noteBytes]byte
-	p.side.Tell(n.appendTo(buffer[:0]))
-}
+func (p *Path) tell(n note) { p.side.Tell(n.appendTo(p.encoded[:0])) }
 
 func (p *Path) readNotes() (moved bool) {
 	notes, failure := p.mail.take()

@@ -1,7 +1,5 @@
 package verbs
 
-import "github.com/ebitengine/purego"
-
 var postSend, postReceive = &function{name: "ibv_post_send"}, &function{name: "ibv_post_recv"}
 
 // chain is the requests that the driver reads while they are posted. It is on the heap, so it never moves.
@@ -10,6 +8,7 @@ type chain struct {
 	receive cReceive
 	target  Piece
 	refused uintptr
+	frame   frame
 }
 
 type send struct {
@@ -48,7 +47,7 @@ func (q *QueuePair) Post(id uint64) error {
 		s.request.id, s.request.next, s.request.pieces, s.request.count = id, first, addressOf(&s.source), 1
 		first = addressOf(&s.request)
 	}
-	result, _, _ := purego.SyscallN(q.port.Device.context.postSend, addressOf(q.handle), first, addressOf(&q.refused))
+	result := q.frame.call(q.port.Device.context.postSend, addressOf(q.handle), first, addressOf(&q.refused))
 	q.sends = q.sends[:0]
 	return postSend.errorOf(result)
 }
@@ -56,6 +55,6 @@ func (q *QueuePair) Post(id uint64) error {
 // Receive offers target for one message.
 func (q *QueuePair) Receive(id uint64, target Piece) error {
 	q.target, q.receive = target, cReceive{id: id, pieces: addressOf(&q.target), count: 1}
-	result, _, _ := purego.SyscallN(q.port.Device.context.postReceive, addressOf(q.handle), addressOf(&q.receive), addressOf(&q.refused))
+	result := q.frame.call(q.port.Device.context.postReceive, addressOf(q.handle), addressOf(&q.receive), addressOf(&q.refused))
 	return postReceive.errorOf(result)
 }

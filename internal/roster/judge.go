@@ -62,7 +62,10 @@ func (r *Roster) Judge(s Stall, posting bool, note *Note) (Ruling, Decision) {
 	for _, rank := range s.Missing {
 		seat, _ := c.view.Seat(rank)
 		cause, absent := r.Absence(seat)
-		if _, gone := r.gone(seat); !absent {
+		if _, gone := r.gone(seat); !absent && s.Overdue == 0 {
+			// A peer that is only slow must cost no allocation.
+			return Wait, Decision{}
+		} else if !absent {
 			live = append(live, rank)
 		} else if !gone {
 			unlogged = append(unlogged, Absence{Seat: seat, Cause: cause})
@@ -70,15 +73,15 @@ func (r *Roster) Judge(s Stall, posting bool, note *Note) (Ruling, Decision) {
 	}
 	redo := Redo{Plane: s.Plane, Basis: s.Basis, Lane: s.Lane}
 	switch {
-	case len(live) > 0 && s.Overdue != 0 && (s.Irrevocable || len(c.ahead) > 0):
+	case len(live) > 0 && (s.Irrevocable || len(c.ahead) > 0):
 		for _, rank := range live {
 			seat, _ := c.view.Seat(rank)
 			note.Drop = append(note.Drop, Absence{Seat: seat, Cause: fmt.Sprintf("it stalled in the middle of a call for %s", s.Overdue)})
 		}
-	case len(live) > 0 && s.Overdue != 0:
+	case len(live) > 0:
 		redo.Late, redo.After = live, s.Overdue
 		note.Redo = append(note.Redo, redo)
-	case len(live) > 0 || !s.Hopeless || len(s.Missing) == 0:
+	case !s.Hopeless || len(s.Missing) == 0:
 		return Wait, Decision{}
 	case len(unlogged) > 0:
 		// A note that they posted before they left must come first, or never.

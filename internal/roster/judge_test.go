@@ -20,6 +20,12 @@ func TestLiveRanksAreWaitedFor(t *testing.T) {
 	}
 }
 
+func TestWaitingAllocatesNothing(t *testing.T) {
+	g, stall := found(t, 3, false), missing(1, 2)
+	var note Note
+	g.equal("the allocations", testing.AllocsPerRun(10, func() { g.rosters[0].Judge(stall, false, &note) }), 0.0)
+}
+
 func TestRedoGivesAllTheSameViewAndLoss(t *testing.T) {
 	g := found(t, 3, false)
 	g.evict(1)

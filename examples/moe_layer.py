@@ -110,6 +110,7 @@ def serve_through_a_kill(layer: ParallelExperts, batch: Batch, active: Tensor, d
     while not pg.get_peer_state(world, [0])[0]:
         check("The layer without rank 0", layer(*batch, active), degraded)
         batches += 1
+        time.sleep(0.1)  # The replacement may need these cores to start.
     say(f"  The others served {batches} more batches while its replacement started")
     pg.recover_ranks(world, [0])
 

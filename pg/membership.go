@@ -68,8 +68,8 @@ func (g *Group) SetFailureTimeout(timeout time.Duration) error {
 	return nil
 }
 
-// PeerState reports for each of the ranks whether it is active, or waits in Join. Members that poll
-// once in each step of a loop of collectives all get the same answer in the same step.
+// PeerState reports for each of the ranks whether it is active, or waits in Join. Members that poll a
+// rank once in each step of a loop of collectives, from its loss on, all get the same answer in the same step.
 func (g *Group) PeerState(ctx context.Context, ranks ...int) ([]bool, error) {
 	return g.team.Poll(ctx, ranks)
 }
@@ -117,7 +117,7 @@ func (g *Group) inOrder(ctx context.Context, work func() error) error {
 func (g *Group) Join(ctx context.Context) error {
 	defer g.showMask()
 	return g.inOrder(ctx, func() error {
-		err := g.team.Join(ctx, func() error {
+		err := g.team.Join(untilShutdown{ctx, g.shared}, func() error {
 			g.collectives.Reset()
 			return errors.Join(g.transfers.Reset(), g.device.reset(ctx))
 		})
@@ -126,6 +126,18 @@ func (g *Group) Join(ctx context.Context) error {
 		}
 		return g.device.joined(ctx)
 	})
+}
+
+type untilShutdown struct {
+	context.Context
+	group *shared
+}
+
+func (u untilShutdown) Err() error {
+	if u.group.leaving.Load() != nil {
+		return ErrClosed
+	}
+	return u.Context.Err()
 }
 
 // Sync brings ActiveRanks and Size up to the job's log, and reports whether that changed them.

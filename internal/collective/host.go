@@ -27,7 +27,8 @@ const (
 	sizesAt   = shm.LineBytes + HostStepBytes
 	slotBytes = sizesAt + 16*layout.MaxRanks
 	// baseAt is where a rank's flag says which view it has reached, and so that it reads no older slot.
-	baseAt = hostSlots * slotBytes
+	baseAt     = hostSlots * slotBytes
+	baseSeenAt = baseAt + 8
 	// HostWindowBytes is the size of a rank's window. Only the pages that calls touch take memory.
 	HostWindowBytes = baseAt + shm.LineBytes
 )
@@ -142,6 +143,8 @@ func (h *Host) attempt(ctx context.Context, p *hostPlan) (*roster.Decision, erro
 				return decision, err
 			}
 		}
+		// Ranks whose masks differ may have cut their buffers differently, and must not do so again.
+		_ = h.wire.Consult(func(r *roster.Roster, _ bool, _ *roster.Note) { r.ShowView(roster.Host) })
 		return nil, cmp.Or(h.wire.Confirm(), mismatch)
 	}
 	if p.relayed {

@@ -50,8 +50,8 @@ func (h *Host) gather(ctx context.Context, p *hostPlan) (*roster.Decision, error
 	h.mirrored = slices.DeleteFunc(slices.Clone(h.view.Others), func(peer int) bool { return !h.wire.Mirrored(peer) })
 	if decision == nil && err == nil && len(h.mirrored) > 0 {
 		// Once a peer has seen that signal, no put of an earlier attempt can land on one of this.
-		w.missing, w.value = h.mirrored, w.value+1
-		h.wire.Signal(w.missing, baseAt, w.value)
+		w.missing, w.offset, w.value = h.mirrored, baseSeenAt, w.value+1
+		h.wire.Signal(w.missing, w.offset, w.value)
 		decision, err = h.await(ctx, w)
 	}
 	if decision == nil && err == nil {

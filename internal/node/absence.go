@@ -75,12 +75,12 @@ func (t *Team) fenceDismissed() {
 // Abandon ends this rank's part in the team for good, and tells its peers, which go on without it.
 // It returns the first reason that was given.
 func (t *Team) Abandon(reason error) error {
-	if !t.failure.CompareAndSwap(nil, &reason) {
-		return t.Failure()
-	}
 	n := t.node
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	if !t.failure.CompareAndSwap(nil, &reason) {
+		return t.Failure()
+	}
 	t.resign(causeOf(reason))
 	t.unseat(reason)
 	n.log.Debug("abandoned a group", zap.String("name", t.config.Name), zap.Error(reason))

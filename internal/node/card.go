@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 )
 
@@ -27,6 +28,12 @@ type card struct {
 	Key          string
 }
 
+type publishedCard struct {
+	card
+	// Span tells a joiner below which rank to look for further cards.
+	Span int
+}
+
 // hostIdentity is equal for processes that can reach each other's abstract sockets.
 func hostIdentity() (string, error) {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
@@ -40,19 +47,24 @@ func hostIdentity() (string, error) {
 	return strings.TrimSpace(string(boot)) + " " + namespace, nil
 }
 
-func cardKey(team string, rank int) string { return fmt.Sprintf("mooncake/%s/node/%d", team, rank) }
+// A joiner has a key of its own until it is admitted, since its rank may still have a live member.
+const asMember, asJoiner = "node", "joiner"
 
-func (n *Node) publishCard(ctx context.Context, team *TeamConfig) error {
-	published, _ := json.Marshal(n.card)
-	if err := team.Store.Set(ctx, cardKey(team.Name, n.rank), published); err != nil {
+func cardKey(team *TeamConfig, role string, rank int) string {
+	return fmt.Sprintf("mooncake/%s/%s/%d", team.Name, role, rank)
+}
+
+func (n *Node) publishCard(ctx context.Context, team *TeamConfig, role string) error {
+	published, _ := json.Marshal(publishedCard{n.card, max(team.Capacity, slices.Max(team.Ranks)+1)})
+	if err := team.Store.Set(ctx, cardKey(team, role, n.rank), published); err != nil {
 		return fmt.Errorf("mooncake: publishing this rank's address: %w", err)
 	}
 	return nil
 }
 
 // readCard waits until a rank has published a card. It may be that of an earlier run.
-func (n *Node) readCard(ctx context.Context, team *TeamConfig, rank int) (peer card, err error) {
-	published, err := team.Store.Get(ctx, cardKey(team.Name, rank))
+func (n *Node) readCard(ctx context.Context, team *TeamConfig, role string, rank int) (peer publishedCard, err error) {
+	published, err := team.Store.Get(ctx, cardKey(team, role, rank))
 	if err != nil {
 		return peer, fmt.Errorf("mooncake: reading the address of rank %d from the store: %w", rank, err)
 	}

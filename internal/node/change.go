@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -35,7 +36,7 @@ func (t *Team) Change(ctx context.Context, change Change, pause func(propose fun
 		}
 	}
 	if before.Local {
-		return Outcome{}, fault.Rejected("this rank has not joined the group")
+		return Outcome{}, cmp.Or(t.Failure(), fault.Rejected("this rank has not joined the group"))
 	}
 	needed, err := t.awaitJoiners(ctx, change, before)
 	if needed && err == nil {

@@ -3,6 +3,7 @@ package node
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -12,7 +13,11 @@ import (
 	"github.com/mooncake-go/mooncake/internal/membership"
 )
 
-const longestRedial = 50 * time.Millisecond
+const (
+	longestRedial = 50 * time.Millisecond
+	// rerunGrace is how long a peer may plausibly take to leave its last job and begin this one.
+	rerunGrace = 3 * time.Second
+)
 
 // found makes a job of the ranks of the node's first team. The higher rank of each pair dials.
 func (n *Node) found(ctx context.Context, t *Team) error {
@@ -51,7 +56,7 @@ func (n *Node) linkFounders(ctx context.Context, t *Team) error {
 		return fault.Argument("group %q needs a store: its ranks have not been in a group together", config.Name)
 	}
 	// Even a job of one publishes its card, for joiners.
-	if err := n.publishCard(ctx, config); err != nil {
+	if err := n.publishCard(ctx, config, asMember); err != nil {
 		return err
 	}
 	for slot, rank := range config.Ranks {
@@ -89,15 +94,20 @@ func (n *Node) lostFounder(ranks []int) error {
 // reach reads a peer's card, and dials it if that falls to this rank. A store may still hold the
 // card of an earlier run, whose node is gone or refuses us, so a failed dial reads the card again.
 func (n *Node) reach(ctx context.Context, config *TeamConfig, rank int) error {
+	began, warned := time.Now(), false
 	for pause := time.Millisecond; ; pause = min(2*pause, longestRedial) {
-		peer, err := n.readCard(ctx, config, rank)
+		peer, err := n.readCard(ctx, config, asMember, rank)
 		if err != nil || rank > n.rank {
 			return err
 		}
-		if err = n.dial(peer, false); err == nil || isRefusal(err) {
+		if err = n.dial(peer.card, false); err == nil || isRefusal(err) {
 			return err
 		}
 		n.log.Debug("dial failed", zap.Int("peer", rank), zap.Error(err))
+		if errors.Is(err, errRunning) && !warned && time.Since(began) > rerunGrace {
+			warned = true
+			n.log.Warn("waiting for a rank that is in a running job: to join that job, make the group as an extension", zap.Int("peer", rank))
+		}
 		time.Sleep(pause)
 		if ctx.Err() != nil {
 			return fmt.Errorf("mooncake: dialling rank %d (%s): %w", rank, err.Error(), ctx.Err())

@@ -94,12 +94,17 @@ func (n *Node) evict(entry membership.Entry) {
 		}
 		n.drop(l)
 	}
-	level := zap.WarnLevel
-	if entry.Cause == leftJob {
-		level = zap.DebugLevel
+	fields := []zap.Field{zap.Int("peer", entry.Subject.Rank), zap.String("cause", entry.Cause), zap.Duration("took", took)}
+	if entry.Cause != leftJob {
+		n.log.Warn("evicted a rank from the job", fields...)
+		return
 	}
-	n.log.Log(level, "evicted a rank from the job",
-		zap.Int("peer", entry.Subject.Rank), zap.String("cause", entry.Cause), zap.Duration("took", took))
+	// At a job's end all ranks leave, which is no news.
+	time.AfterFunc(time.Second, func() {
+		if n.running.Err() == nil {
+			n.log.Info("evicted a rank from the job", fields...)
+		}
+	})
 }
 
 func (n *Node) applyNote(entry membership.Entry) {

@@ -19,6 +19,9 @@ type hello struct {
 	Name  string
 	Team  uint64
 	Shape string
+	// Activated holds the IDs of the founders that the sender knows to have been activated. One member's
+	// word is enough for that, so the receiver may not have known when it began.
+	Activated []uint64 `json:",omitempty"`
 }
 
 // NewTeam returns once every live founder has called it, or for an extension at once. Teams of one
@@ -71,59 +74,79 @@ func (n *Node) originate(ctx context.Context, t *Team) error {
 	return n.await(ctx, func() (bool, error) { return len(n.expected) == 0, nil })
 }
 
+// founding is a team's wait for its founders' hellos.
+type founding struct {
+	*Team
+	mine     hello
+	seats    []roster.Seat
+	mismatch error
+}
+
 func (t *Team) found(ctx context.Context) error {
 	n, config := t.node, &t.config
-	mine := hello{Name: config.Name, Team: t.id, Shape: config.shape()}
-	seats, gone := make([]roster.Seat, len(config.Ranks)), map[int]string{}
+	f := founding{Team: t, mine: hello{Name: config.Name, Team: t.id, Shape: config.shape()}, seats: make([]roster.Seat, len(config.Ranks))}
 	n.mu.Lock()
-	seats[t.rank] = roster.Seat{Rank: t.rank, Member: n.self, Team: t.id}
-	err := t.greet(mine)
+	f.seats[t.rank] = roster.Seat{Rank: t.rank, Member: n.self, Team: t.id}
+	err := f.greet()
 	n.mu.Unlock()
 	if err != nil {
 		return err
 	}
-	var mismatch error
-	for rank, l := range t.founders {
-		if rank == t.rank {
-			continue
-		}
-		err := n.await(ctx, func() (bool, error) {
-			if l != nil {
-				theirs, greeted := shift(l.hellos, config.Name)
-				if greeted {
-					seats[rank], t.founders[rank] = roster.Seat{Rank: rank, Member: l.member, Team: theirs.Team}, nil
-					t.greeted = append(t.greeted, l)
-				}
-				if greeted && theirs.Shape != mine.Shape && mismatch == nil {
-					mismatch = &fault.MismatchError{Ranks: [2]int{t.rank, rank}, Calls: [2]string{mine.Shape, theirs.Shape}}
-				}
-				if greeted || !l.closed || n.present(l.member) {
-					return greeted, t.Err()
-				}
-			}
-			seats[rank] = roster.Seat{Rank: rank, Member: membership.Member{Rank: config.Ranks[rank]}}
-			gone[rank] = "it was gone when the group was made"
-			return true, t.Err()
-		})
-		if err != nil {
-			return t.blame(ctx, rank, err)
-		}
+	var awaited int
+	if err := n.await(ctx, func() (bool, error) { awaited = f.collect(); return awaited < 0, t.Err() }); err != nil {
+		return t.blame(ctx, awaited, err)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if err := cmp.Or(mismatch, t.Err()); err != nil {
+	if err := cmp.Or(f.mismatch, t.Err()); err != nil {
 		return err
 	}
+	gone := map[int]string{}
+	for rank, seat := range f.seats {
+		if seat.Team == 0 {
+			f.seats[rank] = roster.Seat{Rank: rank, Member: membership.Member{Rank: config.Ranks[rank]}}
+			gone[rank] = "it was gone when the group was made"
+		}
+	}
 	if config.Extension {
-		seats = seats[t.rank:][:1]
+		f.seats = f.seats[t.rank:][:1]
 	}
 	t.founders, t.greeted, t.local = nil, nil, config.Extension
-	t.sit(roster.Found(t.newState(), seats, gone, t.rank, &t.mask))
+	t.sit(roster.Found(roster.NewState(config.Capacity, config.KeepLost, config.Ranks), f.seats, gone, t.rank, &t.mask))
 	return nil
 }
 
-func (t *Team) newState() *roster.State {
-	return roster.NewState(t.config.Capacity, t.config.KeepLost, t.config.Ranks)
+// collect takes the hellos that have come, and returns a rank whose has not, or -1.
+func (f *founding) collect() (awaited int) {
+	for rank, l := range f.founders {
+		if l == nil {
+			continue
+		}
+		theirs, greeted := shift(l.hellos, f.config.Name)
+		if !greeted {
+			if (l.closed && !f.node.present(l.member)) || f.dismissed(l.member) {
+				f.founders[rank] = nil
+				f.node.tell(l.member, message{Notice: &notice{Name: f.config.Name, Team: f.id, Cause: "it made the group without this rank", Retracts: true}}, nil)
+			}
+			continue
+		}
+		f.seats[rank], f.founders[rank] = roster.Seat{Rank: rank, Member: l.member, Team: theirs.Team}, nil
+		if f.greeted = append(f.greeted, l); theirs.Shape != f.mine.Shape && f.mismatch == nil {
+			f.mismatch = &fault.MismatchError{Ranks: [2]int{f.rank, rank}, Calls: [2]string{f.mine.Shape, theirs.Shape}}
+		}
+		if theirs.Activated != nil {
+			f.invite(func(member membership.Member) bool { return slices.Contains(theirs.Activated, member.ID) })
+		}
+	}
+	return slices.IndexFunc(f.founders, func(l *link) bool { return l != nil })
+}
+
+func (t *Team) dismissed(member membership.Member) bool {
+	if parent := t.config.Parent; parent != nil {
+		absence := parent.roster.Gone[slices.Index(parent.roster.JobRanks, member.Rank)]
+		return absence.Dismissed && absence.Seat.Member == member
+	}
+	return false
 }
 
 func (config *TeamConfig) shape() string {
@@ -142,8 +165,8 @@ func (config *TeamConfig) shape() string {
 }
 
 // greet sends the hello to each founder that is there.
-func (t *Team) greet(mine hello) error {
-	n, config := t.node, &t.config
+func (f *founding) greet() error {
+	n, config := f.node, &f.config
 	switch {
 	case config.Extension:
 		return nil
@@ -153,14 +176,34 @@ func (t *Team) greet(mine hello) error {
 		return &fault.InactiveError{Cause: "it is not in the job, and must join one of its groups first"}
 	}
 	// What the log said before now is in the choice of founders.
-	t.founders, t.backlog = make([]*link, len(config.Ranks)), nil
-	for rank, jobRank := range config.Ranks {
-		if member, present := n.residents[jobRank]; present && rank != t.rank && t.expects(member) {
-			t.founders[rank] = n.links[member.ID]
-			n.tell(member, message{Hello: &mine}, nil)
+	f.founders, f.backlog = make([]*link, len(config.Ranks)), nil
+	for _, jobRank := range config.Ranks {
+		if member, present := n.residents[jobRank]; present && f.expects(member) && f.wasActivated(member) {
+			f.mine.Activated = append(f.mine.Activated, member.ID)
 		}
 	}
+	f.invite(f.expects)
 	return nil
+}
+
+func (f *founding) invite(wanted func(membership.Member) bool) {
+	for rank, jobRank := range f.config.Ranks {
+		if member, present := f.node.residents[jobRank]; present && f.seats[rank].Team == 0 && f.founders[rank] == nil && wanted(member) {
+			f.founders[rank] = f.node.links[member.ID]
+			f.node.tell(member, message{Hello: &f.mine}, nil)
+		}
+	}
+}
+
+func (t *Team) wasActivated(member membership.Member) bool {
+	for _, other := range t.node.teams {
+		if other.seated && other.roster.Epoch != 0 {
+			if seat := other.roster.Seats[slices.Index(other.roster.JobRanks, member.Rank)]; seat.Member == member && seat.Since != 0 {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // expects reports whether a member of the job can be making this team. A joiner that waits for its

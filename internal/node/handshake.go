@@ -26,7 +26,9 @@ const (
 )
 
 var (
-	errWrongKey = errors.New("its key differs from ours: MOONCAKE_SECRET must be the same on every rank")
+	errWrongKey  = errors.New("its key differs from ours: MOONCAKE_SECRET must be the same on every rank")
+	errRunning   = errors.New("it is in a running job")
+	errOtherNode = errors.New("another node has its address")
 	// errHandedOver ends the handshake of a connection that has become another link's path.
 	errHandedOver = errors.New("handed over")
 )
@@ -46,12 +48,12 @@ func isRefusal(err error) bool {
 type greeting struct {
 	Member membership.Member
 	// Socket tells the listener from a later node that has the port of a stale card.
-	Socket           string
-	Joining, ForData bool
-	Nonce            string
-	Proof            []byte
-	Beat             time.Duration
-	Card             card `json:",omitzero"`
+	Socket                    string
+	Joining, ForData, Running bool
+	Nonce                     string
+	Proof                     []byte
+	Beat                      time.Duration
+	Card                      card `json:",omitzero"`
 }
 
 func (c card) sign(words ...any) []byte {
@@ -122,7 +124,7 @@ func (h *handshake) introduce(s socket, claim greeting) (err error) {
 		return err
 	}
 	if challenge.Socket != h.card.Socket {
-		return fmt.Errorf("another node has the address of rank %d", h.card.Rank)
+		return errOtherNode
 	}
 	if !claim.ForData {
 		if err := h.reserve(challenge.Member, func() bool { return challenge.Member.Rank == h.card.Rank }); err != nil {
@@ -138,6 +140,9 @@ func (h *handshake) introduce(s socket, claim greeting) (err error) {
 	}
 	if h.beat = reply.Beat; !hmac.Equal(reply.Proof, h.card.sign(claim.Nonce, h.member, h.self)) {
 		return refusal{fmt.Errorf("mooncake: cannot link to rank %d: %w", h.card.Rank, errWrongKey)}
+	}
+	if reply.Running {
+		return errRunning
 	}
 	return nil
 }
@@ -163,8 +168,12 @@ func (n *Node) admit(h *handshake) (err error) {
 		if claim.Joining {
 			return n.machine != nil
 		}
+		reply.Running = n.machine != nil
 		return n.expected[claim.Member.Rank] && n.linkTo(claim.Member.Rank) == nil
 	}); err != nil {
+		if reply.Running {
+			_ = h.send(reply, nil)
+		}
 		return err
 	}
 	if err := h.send(reply, h.ownArena()); err != nil {

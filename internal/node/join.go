@@ -93,7 +93,9 @@ func (t *Team) stand(ctx context.Context) error {
 			return seated || err != nil, nil
 		})
 		cancel()
-		err = cmp.Or(err, ctx.Err())
+		if ended := ctx.Err(); ended != nil && err == nil {
+			err = cmp.Or(t.Failure(), fmt.Errorf("mooncake: waiting for a member to activate this rank: %w", ended))
+		}
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -145,19 +147,19 @@ func (t *Team) campaign(c *candidacy) error {
 		t.post(roster.Note{Ready: &ready})
 	case !held && c.notes == t.notes:
 		if founders := t.cofounders(answers); founders != nil {
-			t.post(roster.Founding(t.newState(), founders))
+			t.post(roster.Founding(roster.NewState(t.roster.Capacity, t.roster.KeepLost, t.roster.JobRanks), founders))
 		}
 	}
 	return nil
 }
 
 func (t *Team) candidate(readyFrom int) roster.Candidate {
-	return roster.Candidate{Seat: t.candidacy.seat, JobRanks: t.config.Ranks, ReadyFrom: readyFrom}
+	return roster.Candidate{Seat: t.candidacy.seat, JobRanks: t.roster.JobRanks, ReadyFrom: readyFrom}
 }
 
 // cofounders returns the candidates, if all of the team's ranks that are there wait and this is the lowest.
 func (t *Team) cofounders(answers map[membership.Member]answer) (seats []roster.Seat) {
-	for rank, jobRank := range t.config.Ranks {
+	for rank, jobRank := range t.roster.JobRanks {
 		member, present := t.node.residents[jobRank]
 		switch waiting := answers[member].Waiting; {
 		case rank == t.rank:

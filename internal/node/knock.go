@@ -2,10 +2,12 @@ package node
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
 	"slices"
+	"syscall"
 	"time"
 
 	"go.uber.org/zap"
@@ -29,8 +31,9 @@ type welcome struct {
 
 // entrance is a joiner's attempt to be admitted. The node's mu guards it.
 type entrance struct {
-	dialling map[card]bool
-	refusal  error
+	// stored holds the cards that the store has had. dead holds those whose nodes have ended.
+	stored, dialling, dead map[card]bool
+	refusal                error
 	// answered is how many had answered at the last knock.
 	answered int
 }
@@ -44,7 +47,7 @@ func (n *Node) enter(ctx context.Context) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	e := &entrance{dialling: map[card]bool{}}
+	e := &entrance{stored: map[card]bool{}, dialling: map[card]bool{}, dead: map[card]bool{}}
 	published := false
 	for pause := time.Millisecond; ; pause = min(2*pause, longestRedial) {
 		n.mu.Lock()
@@ -54,12 +57,16 @@ func (n *Node) enter(ctx context.Context) error {
 		entered, inTouch, remembers := n.resident(), n.inTouch(), len(n.cards) > 0
 		n.mu.Unlock()
 		if entered {
+			if published && n.origin.Store != nil {
+				// Without it, later joiners still find this rank by its other key, or by any member.
+				_ = n.publishCard(ctx, n.origin, asMember)
+			}
 			return nil
 		}
 		// One that returns tries its old peers first: the store may have ended with rank 0.
 		var storeErr error
 		if !inTouch && (!remembers || published || pause == longestRedial) {
-			storeErr, published = n.consultStore(ctx, !published), true
+			storeErr, published = n.consultStore(ctx, e, !published), true
 		}
 		if storeErr != nil && !remembers {
 			return storeErr
@@ -89,7 +96,7 @@ func (n *Node) inTouch() bool {
 	return false
 }
 
-func (n *Node) consultStore(ctx context.Context, publishes bool) error {
+func (n *Node) consultStore(ctx context.Context, e *entrance, publishes bool) error {
 	origin := n.origin
 	if origin.Store == nil {
 		if len(origin.Ranks) == 1 {
@@ -98,25 +105,28 @@ func (n *Node) consultStore(ctx context.Context, publishes bool) error {
 		return fmt.Errorf("mooncake: joining group %q needs a store", origin.Name)
 	}
 	if publishes {
-		if err := n.publishCard(ctx, origin); err != nil {
+		if err := n.publishCard(ctx, origin, asJoiner); err != nil {
 			return err
 		}
 	}
-	for _, rank := range origin.Ranks {
-		found, err := origin.Store.Check(ctx, cardKey(origin.Name, rank))
-		if err != nil {
-			return fmt.Errorf("mooncake: looking for the job in the store: %w", err)
+	// The job may have ranks that this one does not list, and they may be all that is left of it.
+	for rank, span := 0, max(origin.Capacity, slices.Max(origin.Ranks)+1); rank < span; rank++ {
+		for _, role := range []string{asMember, asJoiner} {
+			found, err := origin.Store.Check(ctx, cardKey(origin, role, rank))
+			if err != nil {
+				return fmt.Errorf("mooncake: looking for the job in the store: %w", err)
+			}
+			if !found {
+				continue
+			}
+			peer, err := n.readCard(ctx, origin, role, rank)
+			if err != nil {
+				return err
+			}
+			n.mu.Lock()
+			e.stored[peer.card], span = true, max(span, peer.Span)
+			n.mu.Unlock()
 		}
-		if !found || rank == n.rank {
-			continue
-		}
-		peer, err := n.readCard(ctx, origin, rank)
-		if err != nil {
-			return err
-		}
-		n.mu.Lock()
-		n.cards[rank] = peer
-		n.mu.Unlock()
 	}
 	return nil
 }
@@ -132,8 +142,13 @@ func (n *Node) knock(e *entrance, again bool) {
 			k.Linked = append(k.Linked, l.member.ID)
 		}
 	}
-	for _, peer := range n.cards {
-		if dialling, tried := e.dialling[peer]; !linked[peer] && !dialling && (again || !tried) && peer.Rank != n.rank {
+	unheard := len(k.Linked) < len(n.links)
+	for _, peer := range slices.AppendSeq(slices.Collect(maps.Keys(e.stored)), maps.Values(n.cards)) {
+		if linked[peer] || e.dead[peer] || peer == n.card {
+			continue
+		}
+		unheard = true
+		if dialling, tried := e.dialling[peer]; !dialling && (again || !tried) {
 			n.dialAside(e, peer)
 		}
 	}
@@ -143,7 +158,7 @@ func (n *Node) knock(e *entrance, again bool) {
 			n.send(l, message{Knock: k}, nil)
 		}
 	}
-	if e.answered = len(k.Linked); n.leadsJoiners() {
+	if e.answered = len(k.Linked); !unheard && n.leadsJoiners() {
 		n.startMachine(membership.Found(now(), n.self, []membership.Member{n.self}, n.failureTimeout))
 	}
 }
@@ -159,6 +174,7 @@ func (n *Node) dialAside(e *entrance, peer card) {
 			e.refusal = err
 			n.announce()
 		} else if err != nil {
+			e.dead[peer] = errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, errOtherNode)
 			n.log.Debug("dial failed", zap.Int("peer", peer.Rank), zap.Error(err))
 		}
 	})

@@ -38,9 +38,9 @@ func (n *Node) listen() (err error) {
 	if n.local, err = net.ListenUnix(localNetwork, &net.UnixAddr{Name: n.card.Socket}); err != nil {
 		return err
 	}
-	address, err := n.settings.address()
-	if err != nil || !address.IsValid() {
-		return err
+	address := n.settings.address()
+	if !address.IsValid() {
+		return nil
 	}
 	anyPort := netip.AddrPortFrom(address, 0)
 	if n.remote, err = net.ListenTCP("tcp", net.TCPAddrFromAddrPort(anyPort)); err == nil {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -199,22 +200,26 @@ func (t *Team) take(seat roster.Seat, topic string) (Gift, bool, error) {
 }
 
 // Take waits until TryTake finds something. A region is offered without its owner's user doing
-// anything, so it comes unless that rank is silent and then evicted.
-func (t *Team) Take(ctx context.Context, seat roster.Seat, topic string) (gift Gift, err error) {
-	err = t.node.await(ctx, func() (found bool, err error) {
-		gift, found, err = t.take(seat, topic)
-		return found, err
-	})
-	return gift, err
+// anything, so the wait leaves time for the eviction of a silent rank.
+func (t *Team) Take(ctx context.Context, seat roster.Seat, topic string) (Gift, error) {
+	t.node.mu.Lock()
+	evictionTime := 2 * t.node.failureTimeout
+	t.node.mu.Unlock()
+	return t.takeWithin(ctx, seat, topic, evictionTime)
 }
 
 // TakeInTime is Take for an offer that follows a call of its owner's user, which may be late.
 func (t *Team) TakeInTime(ctx context.Context, seat roster.Seat, topic string) (Gift, error) {
-	ctx, cancel := t.bounded(ctx)
-	defer cancel()
-	gift, err := t.Take(ctx, seat, topic)
-	if err != nil {
-		return gift, t.blame(ctx, seat.Rank, err)
-	}
-	return gift, nil
+	return t.takeWithin(ctx, seat, topic, 0)
+}
+
+func (t *Team) takeWithin(ctx context.Context, seat roster.Seat, topic string, grace time.Duration) (gift Gift, err error) {
+	began := time.Now()
+	err = t.node.await(ctx, func() (found bool, err error) {
+		if gift, found, err = t.take(seat, topic); !found && err == nil && time.Since(began)-grace > t.Timeout() {
+			err = &fault.TimeoutError{Ranks: []int{seat.Rank}, After: t.Timeout()}
+		}
+		return found, err
+	})
+	return gift, err
 }

@@ -43,7 +43,7 @@ func (n *Node) answerAsk(l *link, question ask) {
 	var refusal string
 	for _, t := range n.named[question.Name] {
 		switch {
-		case t.candidacy != nil && t.newState().Extends(question.Candidate.JobRanks):
+		case t.candidacy != nil && t.roster.Extends(question.Candidate.JobRanks):
 			a.Waiting = &t.candidacy.seat
 		case !t.seated || !t.roster.Extends(question.Candidate.JobRanks):
 		case seat.Rank >= t.roster.Capacity:

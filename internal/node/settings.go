@@ -2,7 +2,6 @@ package node
 
 import (
 	"context"
-	"fmt"
 	"net"
 	"net/netip"
 	"slices"
@@ -34,17 +33,15 @@ type Settings struct {
 }
 
 // address never asks for this host's name, which often maps to loopback.
-func (s *Settings) address() (netip.Addr, error) {
+func (s *Settings) address() netip.Addr {
 	if s.Address.IsValid() {
-		return s.Address, nil
+		return s.Address
 	}
 	if routed, found := routeTo(s.Near); found {
-		return routed, nil
+		return routed
 	}
-	interfaces, err := net.Interfaces()
-	if err != nil {
-		return netip.Addr{}, fmt.Errorf("listing this host's addresses: %w", err)
-	}
+	// A sandbox may hide them, and ranks on one host need none.
+	interfaces, _ := net.Interfaces()
 	var usable []netip.Addr
 	for _, i := range interfaces {
 		prefixes, _ := i.Addrs()
@@ -55,9 +52,9 @@ func (s *Settings) address() (netip.Addr, error) {
 		}
 	}
 	if len(usable) == 0 {
-		return netip.Addr{}, nil
+		return netip.Addr{}
 	}
-	return slices.MinFunc(usable, func(a, b netip.Addr) int { return drawback(a) - drawback(b) }), nil
+	return slices.MinFunc(usable, func(a, b netip.Addr) int { return drawback(a) - drawback(b) })
 }
 
 func drawback(address netip.Addr) (rank int) {

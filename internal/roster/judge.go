@@ -142,9 +142,8 @@ func (r *Roster) MergeLanes(plane Plane) bool {
 	return true
 }
 
-// Finish ends a call that ran to its end: it brings the user's mask up to the call's view, and
-// returns the losses that the call reports, ascending.
-func (r *Roster) Finish(plane Plane) []Absence {
+// ShowView brings the user's mask up to the view that a plane's calls have reached.
+func (r *Roster) ShowView(plane Plane) {
 	c := &r.cursors[plane]
 	for _, seat := range c.view.Seats {
 		r.mask.show(seat, true)
@@ -153,6 +152,13 @@ func (r *Roster) Finish(plane Plane) []Absence {
 		// A rank may have been activated and lost before any call finished with it.
 		r.mask.show(absence.Seat, !absence.Dismissed && (r.KeepLost || r.mask.Manual))
 	}
+}
+
+// Finish ends a call that ran to its end: it brings the user's mask up to the call's view, and
+// returns the losses that the call reports, ascending.
+func (r *Roster) Finish(plane Plane) []Absence {
+	r.ShowView(plane)
+	c := &r.cursors[plane]
 	lost := slices.SortedFunc(slices.Values(c.lost), func(a, b Absence) int { return a.Seat.Rank - b.Seat.Rank })
 	if c.shown = true; !r.KeepLost {
 		c.lost = nil

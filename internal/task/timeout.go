@@ -9,7 +9,8 @@ type timeoutKey struct{}
 
 // WithTimeout returns a context whose waits for a live rank last this long, whatever their group's timeout.
 func WithTimeout(ctx context.Context, timeout time.Duration) context.Context {
-	return context.WithValue(ctx, timeoutKey{}, timeout)
+	// A wait tells that it is overdue by the timeout that has passed, with 0 for none.
+	return context.WithValue(ctx, timeoutKey{}, max(timeout, time.Nanosecond))
 }
 
 // Timeout returns what WithTimeout put in ctx, or else usual.

@@ -124,6 +124,19 @@ func TestPutsInFlightOutliveTheirMemory(t *testing.T) {
 	c.check(t)
 }
 
+func TestAWriteDoesNotOvertakeAPutThatWentByTCP(t *testing.T) {
+	a, b := crossed(t)
+	c := newCopier(a, b, blank(t, 4096), blank(t, 4096))
+	c.warm(t)
+	shell(t, "tc qdisc add dev lo root netem delay 300ms")
+	defer shell(t, "tc qdisc delete dev lo root")
+	// What is detached goes by TCP.
+	stale := blank(t, 4096)
+	a.Put(c.number, 8, stale[8:])
+	a.Detach(stale)
+	require.Equal(t, len(stale)-8, c.copy(t)[tcpLane])
+}
+
 func TestARefusedRegistrationLosesNothing(t *testing.T) {
 	const size = 8 * extentBytes
 	const limited = "MOONCAKE_TEST_LIMITED"

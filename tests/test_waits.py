@@ -62,6 +62,16 @@ def test_abort_from_another_thread(me):
     dist.destroy_process_group(group)
 
 
+@on_ranks(2, gpu=[])
+def test_a_timeout_of_zero_passes_at_once(me):
+    group = dist.new_group()
+    if me.rank == 0:
+        with pytest.raises(dist.DistBackendError, match=r"timed out .* waiting for rank 1"):
+            group.monitored_barrier(timedelta(0))
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
 @on_ranks(4, gpu=[])
 def test_a_monitored_barrier_names_the_late_ranks(me):
     group = dist.new_group()

@@ -34,6 +34,10 @@ def dispatch(calls):
         event.current_stream_wait()
 
 
+def has_exited(child):
+    return os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+
 if rank == 1:
     threading.Thread(target=dispatch, args=(itertools.count(),), daemon=True).start()
     running.wait()
@@ -42,10 +46,10 @@ if rank == 1:
 if peer == "paused":
     dispatch(range(11))
 else:
-    dispatch(iter(lambda: mooncake.pg.get_num_synced_ranks(dist.group.WORLD), 1))
+    dispatch(itertools.takewhile(lambda _: not has_exited(leaver), itertools.count()))
     active = torch.ones(2, dtype=torch.int32, device=device)
-    rows, _, handle, *_ = buffer.dispatch(x, ids, active, 4, 4, -1, use_fp8=False)
-    buffer.combine(rows, ids, torch.ones(4, 2, device=device), active, -1, handle)
+    (rows, _), _, handle, *_ = buffer.dispatch(x, ids, active, 4, 4, -1)
+    buffer.combine(x.new_zeros(rows.shape), ids, torch.ones(4, 2, device=device), active, -1, handle)
     assert active.tolist() == [1, 0]
 assert os.waitstatus_to_exitcode(os.waitpid(leaver, 0)[1]) == 7
 print("ok")

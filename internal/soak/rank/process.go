@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -45,6 +46,8 @@ func Serve() {
 	if !isRank {
 		return
 	}
+	// A test binary raises it, and each processor keeps free pages that would blur the footprint.
+	runtime.SetDefaultGOMAXPROCS()
 	p := &process{}
 	err := json.Unmarshal([]byte(text), &p.config)
 	if err == nil {

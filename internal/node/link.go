@@ -162,6 +162,7 @@ func (n *Node) serve(l *link) {
 	defer n.mu.Unlock()
 	n.feelPulses()
 	l.closed = true
+	n.feelPulses()
 	if l.dropped {
 		n.free(l)
 	} else {

@@ -81,8 +81,10 @@ func (l *link) feel() string {
 	theirs := l.pulse()
 	l.heard(time.Duration(theirs.beat.Load()))
 	switch died := theirs.life.Ended(); {
-	case theirs.member.Load() != l.member.ID:
+	case theirs.member.Load() != l.member.ID && l.closed:
 		return leftJob
+	case theirs.member.Load() != l.member.ID:
+		// It is closing the link, and what it said before may give a better cause.
 	case died:
 		return processEnded
 	}
@@ -186,7 +188,7 @@ func (n *Node) keepVigil() {
 func (n *Node) neighbour() (next *link) {
 	distance := func(member membership.Member) uint { return uint(member.Rank - n.rank) }
 	for _, member := range n.residents {
-		if l := n.links[member.ID]; l != nil && l.path == nil && l.cause == "" && (next == nil || distance(member) < distance(next.member)) {
+		if l := n.links[member.ID]; l != nil && l.path == nil && l.cause == "" && !l.pulse().life.Ended() && (next == nil || distance(member) < distance(next.member)) {
 			next = l
 		}
 	}

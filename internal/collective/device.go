@@ -51,7 +51,7 @@ func OpenDevice(team *node.Team, gpu *cuda.Device) (*Device, error) {
 	if d.Plane, err = nvlink.OpenPlane(team, gpu, "collectives on the GPU", int(reflect.TypeFor[layout.CollectiveWindow]().Size())); err != nil {
 		return nil, err
 	}
-	d.clerk.team, d.clerk.window = team, d.Window
+	d.clerk.team, d.window = team, d.Window
 	d.Serve(&d.clerk)
 	return d, nil
 }

@@ -25,7 +25,7 @@ type clerk struct {
 	outcomes outcomes
 }
 
-func (c *clerk) reset() {
+func (c *clerk) forgetView() {
 	c.entered.Store(nil)
 	c.entering = time.Time{}
 }

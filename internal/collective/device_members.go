@@ -72,7 +72,7 @@ func (d *Device) Reset(ctx context.Context) (err error) {
 		return err
 	}
 	nvlink.WithoutClerks(func() {
-		d.clerk.reset()
+		d.forgetView()
 		err = d.Window.Reset(int(nvlink.OffsetOf[layout.CollectiveWindow]("Sizes")))
 	})
 	return errors.Join(err, d.setLanes(d.lanes), d.storeMask())

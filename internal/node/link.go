@@ -139,9 +139,10 @@ func (n *Node) serve(l *link) {
 			n.mu.Unlock()
 			continue
 		}
-		if m.Farewell {
+		switch {
+		case m.Farewell:
 			l.ending = leftJob
-		} else if m.Log != nil && n.machine != nil && n.links[l.member.ID] == l {
+		case m.Log != nil && n.machine != nil && n.links[l.member.ID] == l:
 			if len(m.Log.Ended) > 0 {
 				// Whether the dead were answering until they ended is for each member to see.
 				n.feelPulses()
@@ -150,7 +151,7 @@ func (n *Node) serve(l *link) {
 				n.stir()
 			}
 			n.machine.Receive(now(), l.member, *m.Log)
-		} else {
+		default:
 			l.inbox = append(l.inbox, received{m, file})
 		}
 		n.pump()

@@ -3,6 +3,7 @@ package node
 import (
 	"maps"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -111,6 +112,7 @@ func (n *Node) tickSoon() {
 func (n *Node) keepTime() {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
+	var polling sync.Mutex
 	for {
 		select {
 		case <-n.running.Done():
@@ -129,8 +131,14 @@ func (n *Node) keepTime() {
 		checks := slices.Collect(maps.Keys(n.patrols))
 		n.mu.Unlock()
 		timer.Reset(next - now())
-		for _, path := range paths {
-			path.Poll()
+		// A path may be busy for long with its NICs, which must not hold up a heartbeat.
+		if paths != nil && polling.TryLock() {
+			n.workers.Go(func() {
+				defer polling.Unlock()
+				for _, path := range paths {
+					path.Poll()
+				}
+			})
 		}
 		for _, check := range checks {
 			(*check)()

@@ -23,8 +23,6 @@ const (
 	// staleAfter is how long a link may be quiet before heartbeats also go as datagrams. TCP backs off
 	// while a network is out, and may stay quiet for as long again after it is back.
 	staleAfter = 160 * time.Millisecond
-	// flushLimit bounds how long a rank that leaves waits for a peer to take its last data.
-	flushLimit = 5 * time.Second
 )
 
 // far is the part of a link to a peer that shares no memory with this node.
@@ -85,12 +83,16 @@ func (n *Node) openNICs() (*rdma.NICs, error) {
 
 // drain lands what a peer sent before it left, so that it is visible by the time its absence is.
 func (l *link) drain() {
-	const mostPolls = 64
-	for polls := 0; l != nil && l.path != nil && polls < mostPolls && l.path.Poll(); polls++ {
+	// A path need not look at all of its sources in each poll.
+	const polls = 32
+	if l != nil && l.path != nil {
+		for range polls {
+			l.path.Poll()
+		}
 	}
 }
 
-// Flush waits, bounded, until the peers on other hosts have all that this rank signalled. It precedes
+// Flush waits, for at most the failure timeout, until the peers on other hosts have all that this rank signalled. It precedes
 // a graceful end, which must fail none of the calls that this rank has finished.
 func (t *Team) Flush() {
 	var paths []transport.Path
@@ -100,8 +102,8 @@ func (t *Team) Flush() {
 			paths = append(paths, l.path)
 		}
 	}
+	deadline := time.Now().Add(t.node.failureTimeout)
 	t.node.mu.Unlock()
-	deadline := time.Now().Add(flushLimit)
 	for _, path := range paths {
 		path.Flush(time.Until(deadline))
 	}

@@ -128,6 +128,7 @@ func (p *Path) write() (moved bool) {
 		if errno != 0 {
 			// What the peer sent before it went can still be read, and the reading then finds the end.
 			p.out = outbox{}
+			_ = unix.Shutdown(p.socket, unix.SHUT_WR)
 			break
 		}
 		p.out.consume(count)

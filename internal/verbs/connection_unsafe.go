@@ -27,6 +27,7 @@ type QueuePair struct {
 	Endpoint Endpoint
 
 	port        *Port
+	attachment  attachment
 	handle      *cQueuePair
 	inlineBytes uint32
 	chain
@@ -39,9 +40,13 @@ type Endpoint struct {
 	Number, FirstPacket uint32
 }
 
-// NewQueuePair returns an unconnected queue pair, for that many outstanding sends and receives.
+// NewQueuePair returns an unconnected queue pair, for that many outstanding sends and receives. It has the
+// address that the port has now.
 func (d *Domain) NewQueuePair(completions *CompletionQueue, sends, receives int) (q *QueuePair, err error) {
 	q = &QueuePair{port: d.port, chain: chain{sends: make([]send, 0, sends)}}
+	if q.attachment, err = d.port.attachment(); err != nil {
+		return nil, err
+	}
 	for _, inlineBytes := range []uint32{wantedInlineBytes, 0} {
 		attr := cQueuePairInit{
 			sendCQ: addressOf(completions.handle), receiveCQ: addressOf(completions.handle), kind: reliable,
@@ -55,7 +60,7 @@ func (d *Domain) NewQueuePair(completions *CompletionQueue, sends, receives int)
 	if err != nil {
 		return nil, err
 	}
-	q.Endpoint = Endpoint{d.port.Address, q.handle.number, rand.Uint32N(1 << 24)}
+	q.Endpoint = Endpoint{q.attachment.address, q.handle.number, rand.Uint32N(1 << 24)}
 	attr := cQueuePairAttr{state: stateInit, port: d.port.Number, access: accessRemoteWrite}
 	if err := q.modify(attr, setPartition|setPort|setAccess); err != nil {
 		q.Close()
@@ -78,7 +83,7 @@ func (q *QueuePair) Connect(peer Endpoint) error {
 	err := q.modify(cQueuePairAttr{
 		state: stateReceives, mtu: uint32(min(own.MTU, peer.MTU)), peer: peer.Number, receivePSN: peer.FirstPacket,
 		incomingReads: 1, unreadyTimer: unreadyTimer,
-		routePort: q.port.Number, peerLID: peer.LID, peerGID: peer.GID, gidIndex: q.port.GIDIndex, hops: 255,
+		routePort: q.port.Number, peerLID: peer.LID, peerGID: peer.GID, gidIndex: q.attachment.gidIndex, hops: 255,
 		global: own.Ethernet || [subnetPrefixBytes]byte(own.GID[:]) != [subnetPrefixBytes]byte(peer.GID[:]),
 	}, setRoute|setMTU|setPeer|setReceivePSN|setIncomingReads|setUnreadyTimer)
 	if err != nil {

@@ -60,7 +60,7 @@ func (p *Path) meet(n note) error {
 // connect works in the background: on RoCE, the kernel waits for seconds if the peer's port is down.
 func (p *Path) connect(l *lane, peer endpoint) {
 	if l.peer = peer; peer == (endpoint{}) {
-		l.check(errors.New("the peer has no NIC to pair it with"))
+		l.check(errors.New("the peer has no working port to pair it with"))
 	}
 	if l.connecting = l.failure == nil; !l.connecting {
 		return

@@ -60,7 +60,8 @@ func (n *NICs) add(name string) error {
 		return fmt.Errorf("%s: no such port", name)
 	}
 	for _, port := range ports {
-		if err = errors.Join(err, port.Unusable); port.Unusable == nil && len(n.ports) < mostNICs {
+		unusable := port.Check()
+		if err = errors.Join(err, unusable); unusable == nil && len(n.ports) < mostNICs {
 			n.ports = append(n.ports, port)
 		}
 	}

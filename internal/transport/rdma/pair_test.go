@@ -109,5 +109,4 @@ func TestOpenSaysWhyThereIsNoNIC(t *testing.T) {
 	require.ErrorContains(t, err, "absent: no such device")
 	_, err = Open([]string{"rxe0:2"})
 	require.ErrorContains(t, err, "rxe0:2: no such port")
-	require.Equal(t, "192.0.2.2", net.IP(open(t, "rxe1").ports[0].Address.GID[:]).String())
 }

@@ -13,6 +13,8 @@ const (
 	stateSends    = 3
 	stateError    = 6
 
+	portNeedsGRH = 1 << 0
+
 	accessLocalWrite  = 1 << 0
 	accessRemoteWrite = 1 << 1
 
@@ -70,7 +72,8 @@ type cPortAttr struct {
 	lid          uint16 `c:"lid"`
 	_            [10]byte
 	linkLayer    uint8 `c:"link_layer"`
-	_            [17]byte
+	flags        uint8 `c:"flags"`
+	_            [16]byte
 }
 
 type cGIDEntry struct {

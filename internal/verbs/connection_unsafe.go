@@ -79,12 +79,11 @@ func (q *QueuePair) Connect(peer Endpoint) error {
 	if own.Ethernet != peer.Ethernet {
 		return errors.New("one port is RoCE and the other InfiniBand")
 	}
-	const subnetPrefixBytes = 8
 	err := q.modify(cQueuePairAttr{
 		state: stateReceives, mtu: uint32(min(own.MTU, peer.MTU)), peer: peer.Number, receivePSN: peer.FirstPacket,
 		incomingReads: 1, unreadyTimer: unreadyTimer,
 		routePort: q.port.Number, peerLID: peer.LID, peerGID: peer.GID, gidIndex: q.attachment.gidIndex, hops: 255,
-		global: own.Ethernet || [subnetPrefixBytes]byte(own.GID[:]) != [subnetPrefixBytes]byte(peer.GID[:]),
+		global: own.globalTo(peer.Address),
 	}, setRoute|setMTU|setPeer|setReceivePSN|setIncomingReads|setUnreadyTimer)
 	if err != nil {
 		return err

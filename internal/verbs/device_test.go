@@ -43,3 +43,13 @@ func TestTheBestGIDIsChosenUnlessOneIsNamed(t *testing.T) {
 	_, err = chooseGID(table, host)
 	require.ErrorContains(t, err, `MC_GID_INDEX is "10"`)
 }
+
+func TestARouteIsGlobalIfEitherEndNeedsThat(t *testing.T) {
+	plain := Address{GID: [16]byte{15: 1}}
+	require.False(t, plain.globalTo(Address{GID: [16]byte{8: 1}}))
+	for _, other := range []Address{{NeedsGRH: true}, {GID: [16]byte{7: 1}}} {
+		require.True(t, plain.globalTo(other))
+		require.True(t, other.globalTo(plain))
+	}
+	require.True(t, Address{Ethernet: true}.globalTo(Address{Ethernet: true}))
+}

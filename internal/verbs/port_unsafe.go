@@ -28,6 +28,14 @@ type Address struct {
 	MTU uint8
 	// Ethernet means RoCE, and not InfiniBand.
 	Ethernet bool
+	// NeedsGRH means that the port is known by its GID even in its subnet, as a virtual function may be.
+	NeedsGRH bool
+}
+
+// globalTo reports whether packets between two ports need a global route header.
+func (a Address) globalTo(peer Address) bool {
+	const subnetPrefixBytes = 8
+	return a.Ethernet || a.NeedsGRH || peer.NeedsGRH || [subnetPrefixBytes]byte(a.GID[:]) != [subnetPrefixBytes]byte(peer.GID[:])
 }
 
 // attachment is a port's place in the network. Any of it may change when the link goes down and up.
@@ -78,7 +86,8 @@ func (p *Port) attachment() (a attachment, err error) {
 		return a, errors.New("the port is not active")
 	}
 	entry, err := chooseGID(p.gids(attr), hostAddresses())
-	a.address, a.gidIndex = Address{entry.gid, attr.lid, uint8(attr.mtu), attr.linkLayer == linkEthernet}, uint8(entry.index)
+	a.address = Address{entry.gid, attr.lid, uint8(attr.mtu), attr.linkLayer == linkEthernet, attr.flags&portNeedsGRH != 0}
+	a.gidIndex = uint8(entry.index)
 	return a, err
 }
 

@@ -2,6 +2,7 @@ package verbs
 
 import (
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"unsafe"
 )
@@ -21,6 +22,9 @@ const (
 
 	wantedInlineBytes = 64
 )
+
+// ErrPortUnusable is wrapped by the error of NewQueuePair if Port.Check would have failed.
+var ErrPortUnusable = errors.New("unusable")
 
 // QueuePair is one end of a reliable connection. Its methods are not for concurrent use.
 type QueuePair struct {
@@ -45,7 +49,7 @@ type Endpoint struct {
 func (d *Domain) NewQueuePair(completions *CompletionQueue, sends, receives int) (q *QueuePair, err error) {
 	q = &QueuePair{port: d.port, chain: chain{sends: make([]send, 0, sends)}}
 	if q.attachment, err = d.port.attachment(); err != nil {
-		return nil, err
+		return nil, fmt.Errorf("%w: %w", ErrPortUnusable, err)
 	}
 	for _, inlineBytes := range []uint32{wantedInlineBytes, 0} {
 		attr := cQueuePairInit{

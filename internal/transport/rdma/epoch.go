@@ -24,6 +24,8 @@ type epoch struct {
 	ready, probed, told, settled bool
 	proved, peerProved           laneSet
 	up                           []int
+	// looked is the age of the epoch when the ports that are down were last looked at.
+	looked time.Duration
 }
 
 // beginEpoch follows any doubt about what has landed. After the fence, that can no longer change.
@@ -129,19 +131,22 @@ func (p *Path) settle() {
 	e := &p.epoch
 	e.settled = true
 	var failures error
+	// A port may be up for a while before its network carries anything.
+	waking := false
 	for index, l := range p.lanes {
 		if (e.proved & e.peerProved).has(index) {
 			e.up = append(e.up, index)
 		} else {
 			l.check(errors.New("the peer's write to it failed"))
 			failures = errors.Join(failures, l.failure)
+			waking = waking || l.wasDown && !l.down && l.peer != (endpoint{})
 		}
 	}
 	if p.mostUp = max(p.mostUp, len(e.up)); p.mostUp == 0 {
 		p.decide(failures)
 		return
 	}
-	if p.decide(nil); len(e.up) == p.mostUp {
+	if p.decide(nil); len(e.up) == p.mostUp && !waking {
 		p.pause = 0
 		return
 	}
@@ -153,7 +158,21 @@ func (p *Path) settle() {
 
 // retryLanes is called only when there is work, so that an idle path stays idle.
 func (p *Path) retryLanes() {
-	if p.pause > 0 && p.epoch.settled && time.Since(p.epoch.began) > p.pause {
+	if p.epoch.settled && (p.pause > 0 && time.Since(p.epoch.began) > p.pause || p.portCameUp()) {
 		p.beginEpoch()
 	}
+}
+
+// portCameUp asks the ports, ever more seldom. So one that has no cable costs no epochs.
+func (p *Path) portCameUp() bool {
+	e := &p.epoch
+	if !slices.ContainsFunc(p.lanes, func(l *lane) bool { return l.down }) {
+		return false
+	}
+	age := time.Since(e.began)
+	if age-e.looked < min(max(e.looked, shortestPause), longestPause) {
+		return false
+	}
+	e.looked = age
+	return slices.ContainsFunc(p.lanes, func(l *lane) bool { return l.down && l.port.Check() == nil })
 }

@@ -61,6 +61,8 @@ type lane struct {
 	// probed is the only part of the scratch memory that the peer can write to.
 	local, probed *verbs.Region
 	sources       sources
+	// wasDown says that the port was unusable when some epoch began.
+	wasDown bool
 
 	connection
 }
@@ -74,7 +76,9 @@ type connection struct {
 	failure error
 	// While connecting is set, the pair belongs to the goroutine that connects it.
 	connecting, probing bool
-	posted, signals     int
+	// down says that there is no pair because the port was unusable.
+	down            bool
+	posted, signals int
 }
 
 func (l *lane) open(woken func()) (err error) {
@@ -120,6 +124,8 @@ func (l *lane) renew(epoch uint64) endpoint {
 	pair, err := l.domain.NewQueuePair(l.completions, mostInFlight+1, receives)
 	l.connection = connection{epoch: uint8(epoch), pair: pair}
 	if l.check(err); err != nil {
+		l.down = errors.Is(err, verbs.ErrPortUnusable)
+		l.wasDown = l.wasDown || l.down
 		return endpoint{}
 	}
 	return endpoint{pair.Endpoint, verbs.AddressOf(l.scratch), l.probed.RemoteKey}

@@ -3,6 +3,7 @@ package rdma
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -13,20 +14,21 @@ import (
 )
 
 // NICs is the ports that a process uses. Two ends pair theirs in order: first with first, and so on.
+// A port that is down keeps its place, or all later ones would be paired with ports on other rails.
 type NICs struct {
 	log     *zap.Logger
 	devices []*verbs.Device
 	ports   []*verbs.Port
 }
 
-// Open takes the first mostNICs usable ports of those that filter names, as "mlx5_0" or "mlx5_0:1", or
-// of all if it is empty. If there is none, the error wraps verbs.ErrNoDevice and gives the reasons.
+// Open takes the first mostNICs ports of those that filter names, as "mlx5_0" or "mlx5_0:1", or
+// of all if it is empty. If none is usable, the error wraps verbs.ErrNoDevice and gives the reasons.
 func Open(filter []string) (_ *NICs, err error) {
 	if len(filter) == 0 {
 		if filter, err = verbs.DeviceNames(); err != nil {
 			return nil, fmt.Errorf("mooncake: %w", err)
 		}
-		slices.Sort(filter)
+		slices.SortFunc(filter, compareNames)
 	}
 	n := &NICs{}
 	if n.log, err = logging.FromEnv(); err != nil {
@@ -39,14 +41,25 @@ func Open(filter []string) (_ *NICs, err error) {
 			err = errors.Join(err, failure)
 		}
 	}
-	if len(n.ports) == 0 {
-		n.Close()
-		return nil, fmt.Errorf("mooncake: %w: %w", verbs.ErrNoDevice, err)
+	n.ports = n.ports[:min(len(n.ports), mostNICs)]
+	for _, port := range n.ports {
+		unusable := port.Check()
+		if unusable == nil {
+			return n, nil
+		}
+		err = errors.Join(err, unusable)
 	}
-	return n, nil
+	n.Close()
+	return nil, fmt.Errorf("mooncake: %w: %w", verbs.ErrNoDevice, err)
 }
 
-// add returns why it passed over the ports that it did.
+// compareNames puts mlx5_2 before mlx5_10.
+func compareNames(a, b string) int {
+	numbers := regexp.MustCompile(`\d+`)
+	pad := func(number string) string { return fmt.Sprintf("%020s", number) }
+	return strings.Compare(numbers.ReplaceAllStringFunc(a, pad), numbers.ReplaceAllStringFunc(b, pad))
+}
+
 func (n *NICs) add(name string) error {
 	deviceName, _, _ := strings.Cut(name, ":")
 	device, err := verbs.Open(deviceName)
@@ -59,12 +72,7 @@ func (n *NICs) add(name string) error {
 	if len(ports) == 0 && err == nil {
 		return fmt.Errorf("%s: no such port", name)
 	}
-	for _, port := range ports {
-		unusable := port.Check()
-		if err = errors.Join(err, unusable); unusable == nil && len(n.ports) < mostNICs {
-			n.ports = append(n.ports, port)
-		}
-	}
+	n.ports = append(n.ports, ports...)
 	return err
 }
 

@@ -40,7 +40,7 @@ type Path struct {
 	out       outbox
 	epoch     epoch
 	encoded   [noteBytes]byte
-	// pause is not 0 while fewer than mostUp lanes are up.
+	// pause is not 0 while a lane is out that is worth trying again.
 	pause           time.Duration
 	mostUp          int
 	watchers, polls int

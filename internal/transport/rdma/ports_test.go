@@ -2,6 +2,7 @@ package rdma
 
 import (
 	"net"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -20,4 +21,26 @@ func TestAPortIsUsedAgainAfterItsGIDChanges(t *testing.T) {
 	transport.Await(patience, func() bool { return c.copy(t)[0] > 0 && seenAs() == "198.51.100.12" })
 	require.Equal(t, "198.51.100.12", seenAs())
 	require.Positive(t, c.warm(t)[0])
+}
+
+func TestAPortThatIsDownKeepsItsPlaceAndIsUsedOnceItIsUp(t *testing.T) {
+	secondCable(t)
+	shell(t, "ip link set veth2 down")
+	_, err := Open([]string{"rxe2"})
+	require.ErrorContains(t, err, "rxe2:1: the port is not active")
+	a, b := connect(t, open(t, "rxe2", "rxe0"), open(t, "rxe3", "rxe1"))
+	require.Equal(t, [][]string{{"rxe0:1"}, {"rxe1:1"}}, [][]string{a.NICs(), b.NICs()})
+	c := newCopier(a, b, blank(t, 2*extentBytes), blank(t, 2*extentBytes))
+	transport.Await(patience, func() bool { c.copy(t); return locked(a, func() bool { return a.epoch.looked > 0 }) })
+	require.EqualValues(t, 1, locked(a, func() uint64 { return a.epoch.number }))
+
+	shell(t, "ip link set veth2 up")
+	transport.Await(patience, func() bool { return c.copy(t)[0] > 0 })
+	carried := c.warm(t)
+	require.NotContains(t, carried[:2], 0)
+}
+
+func TestDevicesAreInTheOrderOfTheirNumbers(t *testing.T) {
+	names := []string{"mlx4_11", "mlx5_0", "mlx5_2", "mlx5_10", "mlx5_bond_0", "rocep9s0f1", "rocep10s0f0"}
+	require.Equal(t, names, slices.SortedFunc(slices.Values(slices.Sorted(slices.Values(names))), compareNames))
 }

@@ -21,13 +21,15 @@ type operation struct {
 	lanes laneSet
 }
 
-// outbox keeps each operation until it is on the peer's host, as it may have to be issued again.
+// outbox keeps each operation until a signal has followed it to the peer's host, as it may have to be issued again.
 type outbox struct {
 	// Operations are numbered from 0, and queue begins with number first. Those before retired are on
 	// the peer's host, those before issued are on their way, and those before due may follow.
-	queue                       []operation
-	first, retired, issued, due uint64
-	retiredSignals              uint64
+	// A NIC that is reset may lose writes that it has acknowledged. So only those before kept, which
+	// follows the last retired signal, are never issued again.
+	queue                             []operation
+	first, kept, retired, issued, due uint64
+	retiredSignals                    uint64
 
 	flight
 }
@@ -85,13 +87,13 @@ func (o *outbox) granted(n note) {
 	}
 }
 
-// retire drops the oldest operations that all of their lanes have delivered.
+// retire passes the oldest operations that all of their lanes have delivered.
 func (o *outbox) retire() {
 	for o.retired < o.issued && o.delivered(o.retired) {
 		o.retireOldest()
 	}
-	if spent := int(o.retired - o.first); spent > len(o.queue)/2 {
-		o.queue, o.first = slices.Delete(o.queue, 0, spent), o.retired
+	if spent := int(o.kept - o.first); spent > len(o.queue)/2 {
+		o.queue, o.first = slices.Delete(o.queue, 0, spent), o.kept
 	}
 }
 
@@ -107,13 +109,14 @@ func (o *outbox) delivered(number uint64) bool {
 func (o *outbox) retireOldest() {
 	if o.at(o.retired).data == nil {
 		o.retiredSignals++
+		o.kept = o.retired + 1
 	}
 	o.retired++
 }
 
 // rewind forgets what is in flight.
 func (o *outbox) rewind() {
-	o.issued, o.flight = o.retired, flight{targets: map[uint64]map[uint64]*target{}}
+	o.retired, o.issued, o.flight = o.kept, o.kept, flight{targets: map[uint64]map[uint64]*target{}}
 }
 
 // resume goes on after the signals that the peer has landed. What came before those must not be issued
@@ -130,9 +133,9 @@ func (o *outbox) resume(landed uint64) error {
 
 // detach copies the data that lies in memory, and reports whether a NIC may be reading any of it.
 func (o *outbox) detach(memory []byte) (inUse bool) {
-	for number := o.retired; number < o.first+uint64(len(o.queue)); number++ {
+	for number := o.kept; number < o.first+uint64(len(o.queue)); number++ {
 		if op := o.at(number); op.data != nil && verbs.AddressOf(op.data)-verbs.AddressOf(memory) < uint64(len(memory)) {
-			inUse = inUse || number < o.issued && op.lanes != only(tcpLane) && len(op.data) > stagedBytes
+			inUse = inUse || o.retired <= number && number < o.issued && op.lanes != only(tcpLane) && len(op.data) > stagedBytes
 			op.data, op.copied = bytes.Clone(op.data), true
 		}
 	}

@@ -53,6 +53,9 @@ type cContext struct {
 	_           [12]uintptr
 	postSend    uintptr `c:"ops.post_send"`
 	postReceive uintptr `c:"ops.post_recv"`
+	_           [5]uintptr
+	commands    int32 `c:"cmd_fd"`
+	events      int32 `c:"async_fd"`
 }
 
 type cDeviceAttr struct {

@@ -25,8 +25,10 @@ type CompletionQueue struct {
 	channel *cChannel
 	handle  *opaque
 	events  *os.File
-	frame   frame
-	batch   [64]Completion
+	// descriptors are the channel's, and the copy that events has.
+	descriptors []int32
+	frame       frame
+	batch       [64]Completion
 }
 
 // NewCompletionQueue returns a queue with room for size completions. woken runs after each event that
@@ -52,6 +54,8 @@ func (q *CompletionQueue) openEvents() error {
 	fd, err := unix.FcntlInt(uintptr(q.channel.fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err == nil {
 		q.events = os.NewFile(uintptr(fd), "completions")
+		q.descriptors = []int32{q.channel.fd, int32(fd)}
+		shun(q.descriptors...)
 	}
 	return errors.Join(unset, err)
 }
@@ -99,10 +103,11 @@ func (c Completion) Err() error {
 
 // Close follows the closing of the queue's queue pairs. It does not wait for woken.
 func (q *CompletionQueue) Close() {
+	unshun(q.descriptors...)
 	// This waits for a read in progress.
 	_ = q.events.Close()
 	if q.handle != nil {
-		_ = ibvDestroyCQ.call(addressOf(q.handle))
+		ibvDestroyCQ.destroy(addressOf(q.handle))
 	}
 	_ = ibvDestroyChannel.call(addressOf(q.channel))
 }

@@ -101,4 +101,4 @@ func (q *QueuePair) Connect(peer Endpoint) error {
 func (q *QueuePair) Abort() error { return q.modify(cQueuePairAttr{state: stateError}, 0) }
 
 // Close destroys the queue pair. Completions that were not yet polled may go with it.
-func (q *QueuePair) Close() { _ = ibvDestroyQP.call(addressOf(q.handle)) }
+func (q *QueuePair) Close() { ibvDestroyQP.destroy(addressOf(q.handle)) }

@@ -63,8 +63,13 @@ func Open(name string) (*Device, error) {
 	} else if failure != nil {
 		return nil, fmt.Errorf("%s: %w", name, failure)
 	}
+	shun(d.context.commands, d.context.events)
+	HideMappings()
 	return d, nil
 }
 
 // Close follows the closing of all that was made on the device.
-func (d *Device) Close() { _ = ibvCloseDevice.call(addressOf(d.context)) }
+func (d *Device) Close() {
+	unshun(d.context.commands, d.context.events)
+	ibvCloseDevice.destroy(addressOf(d.context))
+}

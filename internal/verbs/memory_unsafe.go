@@ -20,6 +20,8 @@ type Domain struct {
 type Region struct {
 	LocalKey, RemoteKey uint32
 	handle              *cRegion
+	// from and to are its addresses in this process. A dma-buf has none.
+	from, to uintptr
 }
 
 // Access says who may write to a region.
@@ -48,9 +50,13 @@ func (d *Domain) Close() { _ = ibvDeallocPD.call(addressOf(d.handle)) }
 func AddressOf(memory []byte) uint64 { return uint64(addressOf(unsafe.SliceData(memory))) }
 
 // Register pins length bytes at address. Requests then know the first of them as knownAs, which must
-// be as far into a page as address is.
+// be as far into a page as address is. The pages are hidden from forks after Close, as a segment's are.
 func (d *Domain) Register(address uint64, length int, knownAs uint64, access Access) (*Region, error) {
-	return regionOf(create[cRegion](ibvRegMR, addressOf(d.handle), uintptr(address), uintptr(length), uintptr(knownAs), uintptr(access)))
+	r, err := regionOf(create[cRegion](ibvRegMR, addressOf(d.handle), uintptr(address), uintptr(length), uintptr(knownAs), uintptr(access)))
+	if err == nil {
+		r.from, r.to = uintptr(address), uintptr(address)+uintptr(length)
+	}
+	return r, err
 }
 
 // RegisterDMABuf is Register for a range of a dma-buf, such as a GPU's driver exports.
@@ -62,12 +68,14 @@ func regionOf(handle *cRegion, err error) (*Region, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Region{handle.localKey, handle.remoteKey, handle}, nil
+	return &Region{LocalKey: handle.localKey, RemoteKey: handle.remoteKey, handle: handle}, nil
 }
 
 // Close returns once the NIC can no longer reach the memory. A nil region is left alone.
 func (r *Region) Close() {
 	if r != nil {
 		_ = ibvDeregMR.call(addressOf(r.handle))
+		// Before Linux 5.12, the library has just shown the pages to forks.
+		hide(r.from, r.to)
 	}
 }

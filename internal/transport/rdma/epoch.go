@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/mooncake-go/mooncake/internal/verbs"
 )
 
 // While a lane that once worked is out, it is tried again after a pause that doubles between these.
@@ -41,6 +43,7 @@ func (p *Path) beginEpoch() {
 		n.endpoints = append(n.endpoints, l.renew(p.epoch.number))
 	}
 	p.tell(n)
+	verbs.HideMappings()
 }
 
 func (p *Path) meet(n note) error {

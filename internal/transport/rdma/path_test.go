@@ -197,25 +197,3 @@ func TestAWatchedPathThatIsIdleUsesNoCPU(t *testing.T) {
 		return used()-before < span/100
 	}, patience, time.Millisecond)
 }
-
-func TestRegisteredMemoryIsStillTheParentsAfterAFork(t *testing.T) {
-	a, b := crossed(t)
-	// Unlike a segment, this memory is not hidden from forks.
-	memory, err := unix.Mmap(-1, 0, 2*extentBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	require.NoError(t, err)
-	t.Cleanup(memfd.Segment(memory).Unmap)
-	c := newCopier(a, b, memory[:extentBytes], memory[extentBytes:])
-	c.warm(t)
-	child, _, errno := unix.RawSyscall(unix.SYS_CLONE, uintptr(unix.SIGCHLD), 0, 0)
-	for errno == 0 && child == 0 {
-		_, _, _ = unix.RawSyscall6(unix.SYS_PPOLL, 0, 0, 0, 0, 0, 0)
-	}
-	require.Zero(t, errno)
-	defer func() {
-		require.NoError(t, unix.Kill(int(child), unix.SIGKILL))
-		_, _ = unix.Wait4(int(child), nil, 0, nil)
-	}()
-	// These writes would give the parent new pages, and leave the pinned ones to the child.
-	clear(memory)
-	c.warm(t)
-}

@@ -71,7 +71,8 @@ type cPortAttr struct {
 	gids         int32  `c:"gid_tbl_len"`
 	_            uint32
 	messageBytes uint32 `c:"max_msg_sz"`
-	_            [10]byte
+	_            [8]byte
+	partitions   uint16 `c:"pkey_tbl_len"`
 	lid          uint16 `c:"lid"`
 	_            [10]byte
 	linkLayer    uint8 `c:"link_layer"`
@@ -131,12 +132,16 @@ type cQueuePairAttr struct {
 	_             uint32
 	gidIndex      uint8 `c:"ah_attr.grh.sgid_index"`
 	hops          uint8 `c:"ah_attr.grh.hop_limit"`
-	_             [2]byte
+	trafficClass  uint8 `c:"ah_attr.grh.traffic_class"`
+	_             byte
 	peerLID       uint16 `c:"ah_attr.dlid"`
-	_             [3]byte
+	serviceLevel  uint8  `c:"ah_attr.sl"`
+	_             [2]byte
 	global        bool  `c:"ah_attr.is_global"`
 	routePort     uint8 `c:"ah_attr.port_num"`
-	_             [39]byte
+	_             [33]byte
+	partition     uint16 `c:"pkey_index"`
+	_             [4]byte
 	reads         uint8 `c:"max_rd_atomic"`
 	incomingReads uint8 `c:"max_dest_rd_atomic"`
 	unreadyTimer  uint8 `c:"min_rnr_timer"`

@@ -65,7 +65,7 @@ func (d *Domain) NewQueuePair(completions *CompletionQueue, sends, receives int)
 		return nil, err
 	}
 	q.Endpoint = Endpoint{q.attachment.address, q.handle.number, rand.Uint32N(1 << 24)}
-	attr := cQueuePairAttr{state: stateInit, port: d.port.Number, access: accessRemoteWrite}
+	attr := cQueuePairAttr{state: stateInit, port: d.port.Number, partition: q.attachment.partition, access: accessRemoteWrite}
 	if err := q.modify(attr, setPartition|setPort|setAccess); err != nil {
 		q.Close()
 		return nil, err
@@ -87,7 +87,7 @@ func (q *QueuePair) Connect(peer Endpoint) error {
 		state: stateReceives, mtu: uint32(min(own.MTU, peer.MTU)), peer: peer.Number, receivePSN: peer.FirstPacket,
 		incomingReads: 1, unreadyTimer: unreadyTimer,
 		routePort: q.port.Number, peerLID: peer.LID, peerGID: peer.GID, gidIndex: q.attachment.gidIndex, hops: 255,
-		global: own.globalTo(peer.Address),
+		global: own.globalTo(peer.Address), trafficClass: q.attachment.trafficClass, serviceLevel: q.attachment.serviceLevel,
 	}, setRoute|setMTU|setPeer|setReceivePSN|setIncomingReads|setUnreadyTimer)
 	if err != nil {
 		return err

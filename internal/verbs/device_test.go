@@ -1,7 +1,9 @@
 package verbs
 
 import (
+	"fmt"
 	"net"
+	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -52,4 +54,19 @@ func TestARouteIsGlobalIfEitherEndNeedsThat(t *testing.T) {
 		require.True(t, other.globalTo(plain))
 	}
 	require.True(t, Address{Ethernet: true}.globalTo(Address{Ethernet: true}))
+}
+
+func TestSettingsAreReadOrRefusedByName(t *testing.T) {
+	for variable, tooLarge := range map[string]int{"MC_IB_TC": 256, "MC_IB_SL": 16, "MC_PKEY_INDEX": 300} {
+		for _, bad := range []string{strconv.Itoa(tooLarge), "-1", "high"} {
+			t.Setenv(variable, bad)
+			_, err := readSettings(300)
+			require.ErrorIs(t, err, ErrBadSetting)
+			require.ErrorContains(t, err, fmt.Sprintf("%s is %q, and must be from 0 to %d", variable, bad, tooLarge-1))
+		}
+		t.Setenv(variable, strconv.Itoa(tooLarge-1))
+	}
+	read, err := readSettings(300)
+	require.NoError(t, err)
+	require.Equal(t, settings{trafficClass: 255, serviceLevel: 15, partition: 299}, read)
 }

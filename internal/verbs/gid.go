@@ -16,7 +16,7 @@ func chooseGID(table []cGIDEntry, host []net.IP) (cGIDEntry, error) {
 	if setting := os.Getenv(gidIndexVariable); setting != "" {
 		at := slices.IndexFunc(table, func(entry cGIDEntry) bool { return strconv.Itoa(int(entry.index)) == setting })
 		if at < 0 {
-			return cGIDEntry{}, fmt.Errorf("%s is %q, and the port has no such GID", gidIndexVariable, setting)
+			return cGIDEntry{}, fmt.Errorf("%w: %s is %q, and the port has no such GID", ErrBadSetting, gidIndexVariable, setting)
 		}
 		return table[at], nil
 	}

@@ -42,6 +42,7 @@ func (a Address) globalTo(peer Address) bool {
 type attachment struct {
 	address  Address
 	gidIndex uint8
+	settings
 }
 
 // Ports lists the device's ports.
@@ -84,6 +85,9 @@ func (p *Port) attachment() (a attachment, err error) {
 	}
 	if attr.state != portActive {
 		return a, errors.New("the port is not active")
+	}
+	if a.settings, err = readSettings(attr.partitions); err != nil {
+		return a, err
 	}
 	entry, err := chooseGID(p.gids(attr), hostAddresses())
 	a.address = Address{entry.gid, attr.lid, uint8(attr.mtu), attr.linkLayer == linkEthernet, attr.flags&portNeedsGRH != 0}

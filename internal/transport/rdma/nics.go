@@ -49,6 +49,9 @@ func Open(filter []string) (_ *NICs, err error) {
 		}
 		err = errors.Join(err, unusable)
 	}
+	if errors.Is(err, verbs.ErrBadSetting) {
+		n.log.Warn("no RDMA port can be used", zap.Error(err))
+	}
 	n.Close()
 	return nil, fmt.Errorf("mooncake: %w: %w", verbs.ErrNoDevice, err)
 }

@@ -44,3 +44,14 @@ func TestDevicesAreInTheOrderOfTheirNumbers(t *testing.T) {
 	names := []string{"mlx4_11", "mlx5_0", "mlx5_2", "mlx5_10", "mlx5_bond_0", "rocep9s0f1", "rocep10s0f0"}
 	require.Equal(t, names, slices.SortedFunc(slices.Values(slices.Sorted(slices.Values(names))), compareNames))
 }
+
+func TestPortsTakeGoodSettingsAndRefuseBadOnes(t *testing.T) {
+	t.Setenv("MC_IB_TC", "106")
+	t.Setenv("MC_IB_SL", "3")
+	t.Setenv("MC_PKEY_INDEX", "0")
+	a, b := crossed(t)
+	newCopier(a, b, blank(t, 4096), blank(t, 4096)).warm(t)
+	t.Setenv("MC_PKEY_INDEX", "999")
+	_, err := Open(nil)
+	require.ErrorContains(t, err, `rxe0:1: bad setting: MC_PKEY_INDEX is "999"`)
+}

@@ -32,9 +32,7 @@ type epoch struct {
 
 // beginEpoch follows any doubt about what has landed. After the fence, that can no longer change.
 func (p *Path) beginEpoch() {
-	for index := range p.lanes {
-		p.fence(index)
-	}
+	p.fence()
 	clear(p.in.waiting[:])
 	p.out.rewind()
 	p.epoch = epoch{number: p.epoch.number + 1, began: time.Now()}

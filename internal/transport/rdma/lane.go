@@ -176,18 +176,25 @@ func (p *Path) reap(index int) int {
 	return len(completions)
 }
 
-// fence stops a lane, and takes every signal that its NIC has acknowledged. It waits for that NIC alone.
-func (p *Path) fence(index int) {
-	l := p.lanes[index]
-	if l.posted == 0 || l.pair.Abort() != nil {
-		return
+// fence stops all lanes, and takes every signal that their NICs have acknowledged. It waits for those NICs alone.
+func (p *Path) fence() {
+	var draining laneSet
+	for index, l := range p.lanes {
+		if l.posted > 0 && l.pair.Abort() == nil {
+			l.check(errors.New("the epoch is over"))
+			draining |= only(index)
+		}
 	}
-	l.check(errors.New("the epoch is over"))
 	const patience = 5 * time.Second
 	transport.Await(patience, func() bool {
-		for p.reap(index) > 0 {
+		for index, l := range p.lanes {
+			for draining.has(index) && p.reap(index) > 0 {
+			}
+			if l.posted == 0 {
+				draining &^= only(index)
+			}
 		}
-		return l.posted == 0
+		return draining == 0
 	})
 }
 

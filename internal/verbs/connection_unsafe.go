@@ -2,6 +2,7 @@ package verbs
 
 import (
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"unsafe"
 )
@@ -22,11 +23,15 @@ const (
 	wantedInlineBytes = 64
 )
 
+// ErrPortUnusable is wrapped by the error of NewQueuePair if Port.Check would have failed.
+var ErrPortUnusable = errors.New("unusable")
+
 // QueuePair is one end of a reliable connection. Its methods are not for concurrent use.
 type QueuePair struct {
 	Endpoint Endpoint
 
 	port        *Port
+	attachment  attachment
 	handle      *cQueuePair
 	inlineBytes uint32
 	chain
@@ -39,9 +44,13 @@ type Endpoint struct {
 	Number, FirstPacket uint32
 }
 
-// NewQueuePair returns an unconnected queue pair, for that many outstanding sends and receives.
+// NewQueuePair returns an unconnected queue pair, for that many outstanding sends and receives. It has the
+// address that the port has now.
 func (d *Domain) NewQueuePair(completions *CompletionQueue, sends, receives int) (q *QueuePair, err error) {
 	q = &QueuePair{port: d.port, chain: chain{sends: make([]send, 0, sends)}}
+	if q.attachment, err = d.port.attachment(); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrPortUnusable, err)
+	}
 	for _, inlineBytes := range []uint32{wantedInlineBytes, 0} {
 		attr := cQueuePairInit{
 			sendCQ: addressOf(completions.handle), receiveCQ: addressOf(completions.handle), kind: reliable,
@@ -55,8 +64,8 @@ func (d *Domain) NewQueuePair(completions *CompletionQueue, sends, receives int)
 	if err != nil {
 		return nil, err
 	}
-	q.Endpoint = Endpoint{d.port.Address, q.handle.number, rand.Uint32N(1 << 24)}
-	attr := cQueuePairAttr{state: stateInit, port: d.port.Number, access: accessRemoteWrite}
+	q.Endpoint = Endpoint{q.attachment.address, q.handle.number, rand.Uint32N(1 << 24)}
+	attr := cQueuePairAttr{state: stateInit, port: d.port.Number, partition: q.attachment.partition, access: accessRemoteWrite}
 	if err := q.modify(attr, setPartition|setPort|setAccess); err != nil {
 		q.Close()
 		return nil, err
@@ -74,12 +83,11 @@ func (q *QueuePair) Connect(peer Endpoint) error {
 	if own.Ethernet != peer.Ethernet {
 		return errors.New("one port is RoCE and the other InfiniBand")
 	}
-	const subnetPrefixBytes = 8
 	err := q.modify(cQueuePairAttr{
 		state: stateReceives, mtu: uint32(min(own.MTU, peer.MTU)), peer: peer.Number, receivePSN: peer.FirstPacket,
 		incomingReads: 1, unreadyTimer: unreadyTimer,
-		routePort: q.port.Number, peerLID: peer.LID, peerGID: peer.GID, gidIndex: q.port.GIDIndex, hops: 255,
-		global: own.Ethernet || [subnetPrefixBytes]byte(own.GID[:]) != [subnetPrefixBytes]byte(peer.GID[:]),
+		routePort: q.port.Number, peerLID: peer.LID, peerGID: peer.GID, gidIndex: q.attachment.gidIndex, hops: 255,
+		global: own.globalTo(peer.Address), trafficClass: q.attachment.trafficClass, serviceLevel: q.attachment.serviceLevel,
 	}, setRoute|setMTU|setPeer|setReceivePSN|setIncomingReads|setUnreadyTimer)
 	if err != nil {
 		return err
@@ -93,4 +101,4 @@ func (q *QueuePair) Connect(peer Endpoint) error {
 func (q *QueuePair) Abort() error { return q.modify(cQueuePairAttr{state: stateError}, 0) }
 
 // Close destroys the queue pair. Completions that were not yet polled may go with it.
-func (q *QueuePair) Close() { _ = ibvDestroyQP.call(addressOf(q.handle)) }
+func (q *QueuePair) Close() { ibvDestroyQP.destroy(addressOf(q.handle)) }

@@ -76,9 +76,14 @@ $(GOLANGCI_LINT):
 
 # The guest needs x86-64 Debian, and the packages that the head of tools/softroce-vm lists.
 IN_GUEST := go test -count 1 -p 1 -exec '$(abspath tools/softroce-vm) -t 600'
+# The guest sees this Python, its packages and the compiled shim.
+PYTHON_IN_GUEST = $(shell $(PYTHON) -c 'import shlex, sys; from mooncake import _build; cache = str(_build.shim_path().parents[1]); \
+	print(shlex.join(["-r", sys.prefix, "-r", sys.base_prefix, "-r", cache, "-e", "MOONCAKE_CACHE_DIR=" + cache, sys.executable]))')
 
 .PHONY: test-rdma
-test-rdma:
-	$(call say,Running the RDMA tests on real verbs in a Soft-RoCE guest (1 minute))
+test-rdma: install
+	$(call say,Running the RDMA tests on real verbs in a Soft-RoCE guest (2 minutes))
 	$(IN_GUEST) ./internal/transport/rdma
 	$(IN_GUEST) ./pg ./ep -run 'OverANetwork/rdma|RDMALink'
+	$(call say,Running a PyTorch job there)
+	tools/softroce-vm $(PYTHON_IN_GUEST) tests/programs/over_network.py rdma

@@ -110,6 +110,10 @@ def test_exit_while_a_daemon_thread_dispatches(tmp_path, device, peer):
     run_program(sys.executable, PROGRAMS / "exit_in_dispatch.py", tmp_path / "store", device, peer)
 
 
+def test_a_job_over_tcp_goes_on_after_a_kill():
+    run_program(sys.executable, PROGRAMS / "over_network.py", "tcp")
+
+
 def test_ranks_with_tiny_separate_shm_a_loopback_hostname_and_only_ipv6():
     namespaces = ["unshare", "--map-root-user", "--net", "--uts", "--mount"]
     if subprocess.run(["sh", "-c", f"{' '.join(namespaces)} ip link set lo up"]).returncode != 0:

@@ -12,7 +12,7 @@ import (
 )
 
 // Identities holds, by descriptor, the device number of each listed file xor-ed with its inode number.
-// So an entry needs no removal: whatever has that descriptor later differs.
+// So that of a socket or memfd needs no removal: whatever has that descriptor later differs.
 var Identities [1 << 16]atomic.Uint64
 
 // Shun lists an open file or socket.
@@ -27,5 +27,12 @@ func ShunDescriptor(fd int) {
 	var status unix.Stat_t
 	if fd < len(Identities) && unix.Fstat(fd, &status) == nil {
 		Identities[fd].Store(status.Dev<<32 ^ status.Ino)
+	}
+}
+
+// Forget precedes the closing of a device or an event file, whose inode other descriptors share.
+func Forget(fd int) {
+	if uint(fd) < uint(len(Identities)) {
+		Identities[fd].Store(0)
 	}
 }

@@ -20,13 +20,9 @@ func shun(descriptors ...int32) {
 	}
 }
 
-// unshun precedes a close. An event file has the same inode as every eventfd and epoll, so a child
-// would close one of those that took its number.
 func unshun(descriptors ...int32) {
 	for _, fd := range descriptors {
-		if uint(fd) < uint(len(forks.Identities)) {
-			forks.Identities[fd].Store(0)
-		}
+		forks.Forget(int(fd))
 	}
 }
 

@@ -62,7 +62,7 @@ func (r *Region) Close() {
 		r.release()
 		return
 	}
-	if r.lender != nil {
+	if r.owner == nil {
 		// Unmapping the last of a dead peer's memory frees it, which takes too long to hold the lock for.
 		r.Memory.Unmap()
 		r.Memory = nil

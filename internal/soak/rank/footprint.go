@@ -43,19 +43,27 @@ func measure() (Footprint, error) {
 	return Footprint{
 		"descriptors": len(descriptors), "goroutines": runtime.NumGoroutine(), "threads": field("Threads"),
 		"mappings": bytes.Count(mappings, []byte("\n")), "heap KiB": int(heap.HeapAlloc >> 10),
-		"private KiB": field("RssAnon"), "shared KiB": field("RssShmem"), "own shared KiB": oldestMemfdKiB(descriptors),
+		"private KiB": field("RssAnon"), "shared KiB": field("RssShmem"), "own shared KiB": ownArenaKiB(mappings, descriptors),
 	}, nil
 }
 
-// oldestMemfdKiB returns the memory of the process's own arena, mapped or not.
-func oldestMemfdKiB(descriptors []string) int {
-	var oldest unix.Stat_t
-	for _, path := range descriptors {
-		var file unix.Stat_t
-		if target, _ := os.Readlink(path); strings.HasPrefix(target, "/memfd:") && unix.Stat(path, &file) == nil &&
-			(oldest.Ino == 0 || file.Ino < oldest.Ino) {
-			oldest = file
+var memfdStart = regexp.MustCompile(`(?m)^(\w+)-(\w+) \S+ 0+ \S+ (\d+) +/memfd:mooncake`)
+
+// ownArenaKiB returns the memory of the process's own arena, mapped or not. Of a peer's, it maps less of the start.
+func ownArenaKiB(mappings []byte, descriptors []string) int {
+	var longest, inode uint64
+	for _, match := range memfdStart.FindAllStringSubmatch(string(mappings), -1) {
+		from, _ := strconv.ParseUint(match[1], 16, 64)
+		if to, _ := strconv.ParseUint(match[2], 16, 64); to-from > longest {
+			longest = to - from
+			inode, _ = strconv.ParseUint(match[3], 10, 64)
 		}
 	}
-	return int(oldest.Blocks / 2)
+	for _, path := range descriptors {
+		var file unix.Stat_t
+		if target, _ := os.Readlink(path); strings.HasPrefix(target, "/memfd:") && unix.Stat(path, &file) == nil && file.Ino == inode {
+			return int(file.Blocks / 2)
+		}
+	}
+	panic("the process has no arena of its own")
 }

@@ -232,6 +232,7 @@ func TestHostCallsDoNotAllocate(t *testing.T) {
 				r.T.Fail()
 			}
 		}))
+		r.Meet("counted")
 		require.NoError(r.T, d.Out.Free())
 	})
 }

@@ -57,5 +57,7 @@ func TestAnAllReduceOnTheHostAllocatesNothing(t *testing.T) {
 			}))
 			require.NoError(r.T, err)
 		}
+		// The count is the whole process's, so no peer may leave the job while a rank is counting.
+		require.NoError(r.T, pg.Barrier(r.Ctx, r.World))
 	})
 }

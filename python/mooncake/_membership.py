@@ -70,7 +70,8 @@ def get_num_synced_ranks(backend: Group) -> int:
 def get_peer_state(backend: Group, ranks: Iterable[int]) -> list[bool]:
     """Return for each rank whether it is active or waits in `join_group`.
 
-    Members that poll once in each step of a loop of collectives get the same answer in the same step.
+    Members that poll a rank once in each step of a loop of collectives, from its loss on, get the
+    same answer in the same step.
     """
     return list(_runtime.shim().Members(backend).peer_state(list(ranks)))
 
